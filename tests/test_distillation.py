@@ -53,7 +53,7 @@ def small_chunks(monkeypatch):
 
 
 @pytest.mark.parametrize(("layout", "plan"), [cut for cut in CUTS if cut[1] in ("budget", "pieces")])
-def test_each_divergence_is_the_oracles_in_each_layout(layout, plan):
+def test_each_divergence_matches_the_reference_in_each_padding_mode(layout, plan):
     student = learner(model := student_model("llama"), layout, plan, TEMPERATURE)
     for name in NAMES:
         update = update_of(student, teacher_learner(), name)
@@ -63,7 +63,7 @@ def test_each_divergence_is_the_oracles_in_each_layout(layout, plan):
 @pytest.mark.parametrize(
     ("student", "teacher"), [("capped", "alibi"), ("lfm2", "capped"), ("scaled", "qwen3_5")]
 )
-def test_student_and_teacher_keep_their_own_layout_logit_scale_and_softcap(student, teacher):
+def test_student_and_teacher_each_keep_their_own_padding_mode_logit_scale_and_softcap(student, teacher):
     ours = learner(model := student_model(student), "auto", "pieces", TEMPERATURE)
     theirs = teacher_learner(teacher, plan="budget")
     assert (theirs.layout.name == "per_microbatch") == (teacher == "alibi")
@@ -71,7 +71,7 @@ def test_student_and_teacher_keep_their_own_layout_logit_scale_and_softcap(stude
     assert_matches(*update, expected("jsd", student, teacher), dict(model.named_parameters()))
 
 
-def test_a_student_without_the_chunked_head_learns_the_same_and_such_a_teacher_is_refused():
+def test_the_chunked_lm_head_is_optional_for_the_student_but_required_for_the_teacher():
     student = learner(model := student_model("llama"), "auto", "budget", TEMPERATURE)
     student.weights.module.head = None
     update = update_of(student, teacher_learner(), "reverse_kl")
@@ -80,7 +80,7 @@ def test_a_student_without_the_chunked_head_learns_the_same_and_such_a_teacher_i
         Divergence.of(student, DistillLossConfig())
 
 
-def test_an_episode_is_scored_at_its_sampled_tokens_alone():
+def test_an_episodes_divergence_covers_only_the_tokens_that_the_model_sampled():
     turns = [([5, 6, 7], [8, 9]), ([5, 6, 7, 8, 9, 20, 21], [10, 11, 12]), ([5, 6, 30], [13])]
     batch, student = Batch.of([[episode(*turns)]]), learner(student_model("llama"), "auto", 4, TEMPERATURE)
     scores = student.score(batch, against=Divergence.of(teacher_learner(), DistillLossConfig()))
@@ -91,7 +91,7 @@ def test_an_episode_is_scored_at_its_sampled_tokens_alone():
     torch.testing.assert_close(scores[0], torch.cat(wanted).float(), atol=1e-5, rtol=1e-4)
 
 
-def test_no_tensor_has_all_tokens_logits(monkeypatch):
+def test_distillation_never_computes_the_logits_of_all_tokens_at_once(monkeypatch):
     rows, linear = [], fused_head.matmul.linear
 
     def counting(inputs, weight, bias=None):
@@ -106,7 +106,7 @@ def test_no_tensor_has_all_tokens_logits(monkeypatch):
 
 
 @pytest.mark.parametrize(("layout", "plan"), [("per_microbatch", "three"), ("shared_prefix", 100)])
-def test_the_sampled_estimate_averages_to_the_reverse_kl_and_its_gradient(layout, plan):
+def test_the_sampled_kl_loss_averages_to_the_exact_reverse_kl_and_its_gradient(layout, plan):
     """Every token is drawn once, from a uniform sampler, which the importance weight makes up for."""
     size, prompt = 24, [3, 4, 5]
     model, other = tiny_model(vocab_size=size), tiny_model(seed=1, vocab_size=size)
@@ -123,14 +123,14 @@ def test_the_sampled_estimate_averages_to_the_reverse_kl_and_its_gradient(layout
     assert_matches(*update, wanted, dict(model.named_parameters()))
 
 
-def test_the_sampled_estimate_caps_its_weight():
+def test_the_sampled_kl_loss_caps_its_importance_weight():
     student, teacher, sampled = (torch.tensor([[p]]).log() for p in (0.5, 0.25, 0.1))
     loss = sampled_kl_loss(student, 2.0, torch.ones(1, 1), teacher, sampled)
     assert loss.total.item() == pytest.approx(2 * torch.tensor(2.0).log().item())
 
 
 @pytest.mark.parametrize("rows", [VOCABULARY - 10, VOCABULARY + 10])
-def test_resizing_keeps_the_logits_of_the_tokens_that_stay(rows):
+def test_resizing_the_vocabulary_keeps_the_logits_of_the_remaining_tokens(rows):
     model, ids = tiny_model("qwen3"), torch.tensor([[1, 2, 3]])
     before = model(ids).logits
     resize_vocabulary(model, rows)

@@ -59,7 +59,7 @@ def logprobs(model, history):
     return turn_by_turn(partial(oracle.logprobs, model), history)
 
 
-def test_a_turn_that_extends_the_one_before_lengthens_its_sequence():
+def test_turns_are_merged_into_one_sequence_unless_the_history_is_rewritten():
     sizes = [batch_of(history).sizes for history in HISTORIES]
     assert sizes == [(1,) * 6, (4, 1, 3, 2, 3, 4), (2, 1, 2, 1, 2, 2)]
 
@@ -84,7 +84,7 @@ def policy_oracle(history):
 
 @pytest.mark.parametrize("history", HISTORIES)
 @pytest.mark.parametrize(("layout", "plan"), CUTS)
-def test_every_policy_loss_equals_the_oracle(history, layout, plan):
+def test_every_policy_loss_matches_the_reference_implementation(history, layout, plan):
     model, batch = stock(), batch_of(history)
     new, old, reference, per_token, cases = policy_oracle(history)
     policy, scored = llama(model, layout, plan), llama(nudged(1), layout, plan).score(batch)
@@ -116,7 +116,7 @@ def test_every_policy_loss_equals_the_oracle(history, layout, plan):
 
 @pytest.mark.parametrize("history", HISTORIES[:2])
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_values_and_gae_run_across_turns(history, layout):
+def test_value_loss_and_gae_match_the_reference_across_the_turns_of_an_episode(history, layout):
     model, batch, critic = stock(), batch_of(history), Critic(tiny_model(), seed=0)
     head = {n: getattr(critic, n).detach().clone().requires_grad_() for n in ("value_weight", "value_bias")}
     values = turn_by_turn(partial(oracle.values, model, *head.values()), history)
@@ -140,7 +140,7 @@ def test_values_and_gae_run_across_turns(history, layout):
     assert_matches(*result, oracle.value_error(values, before, returns, 0.2), parameters)
 
 
-def test_an_episode_that_had_no_room_for_a_turn_counts_and_is_not_computed():
+def test_an_episode_without_a_reply_counts_in_the_loss_denominator_but_is_not_computed():
     turns = dialogues("kept")[0][0]
     batch, policy = Batch.of([[episode(), episode(*turns)]]), llama(stock(), "shared_prefix", "one")
     result = gradients_of(

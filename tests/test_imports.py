@@ -31,7 +31,7 @@ def layer(parts):
     return module if module in ORDER else parts[0]
 
 
-def test_no_package_imports_from_a_later_one():
+def test_packages_import_only_from_lower_layers():
     edges = {
         (layer(file.relative_to(PACKAGE).with_suffix("").parts), layer(name.split(".")[1:]))
         for file in PACKAGE.rglob("*.py")
@@ -44,7 +44,7 @@ def test_no_package_imports_from_a_later_one():
     ] == []
 
 
-def test_the_oracle_shares_no_code_with_what_it_checks():
+def test_the_reference_implementation_imports_nothing_from_padless():
     assert not [name for name in imported_names(PACKAGE / "selftest/oracle.py") if name.startswith("padless")]
 
 

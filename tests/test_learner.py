@@ -73,7 +73,7 @@ def nudged(seed, by=0.02):
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
 @pytest.mark.parametrize(("layout", "plan"), CUTS)
-def test_sft_equals_the_oracle(name, layout, plan):
+def test_sft_matches_the_reference_implementation(name, layout, plan):
     model, batch = stock(name), awkward_batch(masks=True)
     if name in UNPACKABLE and layout not in DENSE_LAYOUTS:
         with pytest.raises(UserError, match=r"is wrong for this model: its (ALiBi|conv)"):
@@ -100,7 +100,7 @@ def reference_totals(layout, plan):
 
 @pytest.mark.parametrize("variant", [{}, {"label_smoothing": 0.2}, {"name": "ipo"}], ids=str)
 @pytest.mark.parametrize(("layout", "plan"), CUTS)
-def test_dpo_equals_the_oracle(variant, layout, plan):
+def test_dpo_matches_the_reference_implementation(variant, layout, plan):
     model, batch, cfg = stock(), awkward_batch(masks=True, paired=True), DPOLossConfig(beta=0.3, **variant)
     reference = reference_totals(layout, plan)
     columns = {"weights": pair_weights(len(batch)), "mask": batch.loss_mask, "reference": reference}
@@ -151,7 +151,7 @@ def nudged_scores(seed, layout, plan, skipped=None):
     "case", ["grpo", "policy term", "kl term", "gspo", "dr_grpo", "dapo", "ppo", "capped", "cispo"]
 )
 @pytest.mark.parametrize(("layout", "plan"), CUTS)
-def test_policy_losses_equal_the_oracle_off_policy(case, layout, plan):
+def test_policy_losses_match_the_reference_implementation_off_policy(case, layout, plan):
     model, batch = stock(), awkward_batch()
     settings, advantages, per_token, expected = policy_oracle(case)
     cfg = PolicyLossConfig(clip_low=CLIPS[0], clip_high=CLIPS[1], **settings)
@@ -194,7 +194,7 @@ def value_oracle():
 
 
 @pytest.mark.parametrize(("layout", "plan"), CUTS)
-def test_value_loss_equals_the_oracle(layout, plan):
+def test_value_loss_matches_the_reference_implementation(layout, plan):
     critic, columns, expected, parameters = value_oracle()
     critic = learner_of(copy.deepcopy(critic), Layout(layout), plan)
     update, gradients = gradients_of(critic, awkward_batch(), partial(value_loss, clip=0.2), **columns)
@@ -204,7 +204,7 @@ def test_value_loss_equals_the_oracle(layout, plan):
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "capped"])
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_gradient_checkpointing_changes_nothing_and_recomputes(name, layout):
+def test_gradient_checkpointing_recomputes_activations_and_gives_the_same_gradient(name, layout):
     model, batch = stock(name), awkward_batch()
     policy, calls = checked_once(name, layout, "one"), []
     apply_activation_checkpointing(policy.weights.module)
@@ -216,7 +216,7 @@ def test_gradient_checkpointing_changes_nothing_and_recomputes(name, layout):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_bf16_stays_near_the_oracle(layout):
+def test_bf16_gradients_are_close_to_the_reference(layout):
     model, batch = stock("llama"), awkward_batch()
     policy = learner(model, layout, "budget", dtype=torch.bfloat16)
     _, gradients = gradients_of(policy, batch, sft_loss, weights=token_weights(batch.loss_mask))
@@ -245,7 +245,7 @@ def test_scores_come_back_in_row_order_and_left_padded(layout, plan):
         )
 
 
-def test_uneven_microbatches_give_the_token_mean():
+def test_the_loss_is_the_mean_over_all_tokens_even_with_microbatches_of_unequal_length():
     batch = Batch.of([[sequence([1], [2])], [sequence([1], [2, 3, 4])]])
     update = learner(stock(), plan="single").update(
         batch,
@@ -256,7 +256,7 @@ def test_uneven_microbatches_give_the_token_mean():
     assert update.metrics["loss"] == 1.75
 
 
-def test_dpo_starts_at_ln_2_though_the_config_has_dropout():
+def test_the_first_dpo_loss_is_ln_2_even_if_the_model_config_has_dropout():
     batch, policy = awkward_batch(paired=True), learner(stock())
     assert stock().config.attention_dropout == 0.5
     columns = {"weights": pair_weights(12), "mask": batch.loss_mask, "reference": policy.score(batch).sum(-1)}
@@ -264,7 +264,7 @@ def test_dpo_starts_at_ln_2_though_the_config_has_dropout():
     assert update.metrics["loss"] == pytest.approx(0.693147, abs=1e-6)
 
 
-def test_skipping_every_row_is_the_step_on_a_zero_gradient():
+def test_skipping_every_row_equals_an_optimizer_step_with_a_zero_gradient():
     batch, objective = awkward_batch(), partial(policy_loss, cfg=PolicyLossConfig())
     weights, ends = token_weights(batch.loss_mask), []
     for skip in (None, torch.ones(12, dtype=torch.bool)):
@@ -279,7 +279,7 @@ def test_skipping_every_row_is_the_step_on_a_zero_gradient():
     assert second.padding.computed == 0
 
 
-def test_small_steps_add_up_under_bf16():
+def test_tiny_updates_accumulate_in_the_fp32_master_weights_under_bf16():
     policy = learner(stock(), lr=1e-5, dtype=torch.bfloat16)
     weight, master = (
         policy.weights.module.model.model.norm.weight,
@@ -292,7 +292,7 @@ def test_small_steps_add_up_under_bf16():
     assert master.tolist() == pytest.approx([0.999] * 32, abs=1e-5)
 
 
-def test_clipping_scales_the_gradient_and_reports_the_norm_before():
+def test_clipping_scales_the_gradient_and_logs_the_unclipped_norm():
     batch, policy = awkward_batch(), learner(stock())
     policy.optimizer.max_grad_norm = 0.1
     update, gradients = gradients_of(policy, batch, sft_loss, weights=token_weights(batch.loss_mask))
@@ -303,7 +303,7 @@ def test_clipping_scales_the_gradient_and_reports_the_norm_before():
 @pytest.mark.parametrize(
     "loss", [lambda out: Loss(out.sum() * torch.nan), lambda out: Loss((out * 0).sum().sqrt())]
 )
-def test_a_non_finite_loss_or_gradient_never_reaches_the_weights(loss):
+def test_a_non_finite_loss_or_gradient_raises_before_the_optimizer_step(loss):
     batch, policy = awkward_batch(), learner(stock(), lr=0.1)
     before = policy.score(batch)
     with pytest.raises(UserError, match="was not applied"):
@@ -311,13 +311,15 @@ def test_a_non_finite_loss_or_gradient_never_reaches_the_weights(loss):
     assert policy.score(batch).equal(before)
 
 
-def test_a_column_of_the_wrong_rank_is_named():
-    with pytest.raises(ValueError, match=r"'weights' must be \[N\] or \[N, R\]"):
+def test_update_names_a_keyword_tensor_that_has_the_wrong_shape():
+    with pytest.raises(ValueError, match=r"'weights' must have shape \[N\] or \[N, R\]"):
         learner(stock()).update(awkward_batch(), sft_loss, weights=torch.ones(12, 12, 1))
 
 
 @pytest.mark.parametrize(("layout", "plan"), CUTS)
-def test_the_memory_trial_is_as_large_as_any_microbatch_and_leaves_no_gradient(layout, plan):
+def test_the_dummy_batch_that_measures_memory_is_as_large_as_any_microbatch_and_leaves_no_gradient(
+    layout, plan
+):
     batch, policy, fed = awkward_batch(), checked_once("llama", layout, plan), []
     policy.weights.module.register_forward_pre_hook(lambda _, args: fed.append(args[0].input_ids.numel()))
     full = next(fullest_microbatches(policy.planner, batch.longest, len(batch), unit_size=1))

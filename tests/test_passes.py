@@ -54,7 +54,7 @@ def row_case(model, seed):
 
 @pytest.mark.parametrize("case", [row_case, pair_case])
 @pytest.mark.parametrize("name", ["llama", "capped"])
-def test_random_tries_equal_the_oracle(name, case):
+def test_random_prefix_trees_match_the_reference_loss(name, case):
     model = tiny_model(name)
     policy = learner(model)
     first = (name == "llama") == (case is row_case)  # so that each budget meets each model and each loss
@@ -76,7 +76,7 @@ def trunk_case(model, _):
 
 
 @pytest.mark.parametrize("name", ["llama", *HYBRIDS])
-def test_a_trunk_cached_over_several_passes_equals_the_oracle(name):
+def test_a_prefix_cached_over_several_microbatches_matches_the_reference_loss(name):
     batch, loss, columns, expected = trunk_case(model := tiny_model(name), 0)
     update, gradients = gradients_of(learner(model, plan=8), batch, loss, **columns)
     assert_matches(update, gradients, expected, dict(model.named_parameters()))
@@ -118,7 +118,7 @@ def test_sequence_splitting_is_refused_if_a_layer_is_called_twice():
 
 
 @pytest.mark.parametrize("count", [2, 3])
-def test_each_family_equals_the_oracle_under_fsdp(count):
+def test_each_model_family_matches_the_reference_loss_under_fsdp(count):
     shown = finish(ForkedRanks([sys.executable, "-m", "tests.test_passes"], ROOT, count)).stdout
     assert shown.split() == count * list(FAMILIES)
 

@@ -18,7 +18,7 @@ def folders(tmp_path):
     return tmp_path / "model", tmp_path / "adapter"
 
 
-def test_drafts_replace_the_folders_only_at_the_end(folders, tmp_path):
+def test_an_atomic_write_replaces_the_folders_only_when_it_finishes(folders, tmp_path):
     with write_folders_atomically(*folders) as drafts:
         for draft in drafts:
             (draft / "new").write_text("new")
@@ -27,7 +27,7 @@ def test_drafts_replace_the_folders_only_at_the_end(folders, tmp_path):
     assert set(tmp_path.iterdir()) == set(folders)
 
 
-def test_an_error_leaves_the_old_folder_and_no_draft(folders, tmp_path):
+def test_a_failed_atomic_write_keeps_the_old_folder_and_removes_the_temporary_one(folders, tmp_path):
     with pytest.raises(OSError, match="full"), write_folders_atomically(*folders) as drafts:
         (drafts[0] / "new").write_text("new")
         raise OSError("full")

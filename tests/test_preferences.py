@@ -36,7 +36,7 @@ def lists(sequences):
     return [(each.tokens[: each.prompt_length].tolist(), each.response.tolist()) for each in sequences]
 
 
-def test_each_prompt_gets_a_completion_of_another_prompt():
+def test_mismatched_pairs_each_prompt_with_a_completion_of_another_prompt():
     a, b, c = [1], [2, 2], [3, 3, 3]
     batch = Batch.of([[sequence(a, [10])], [sequence(b, [20, 21])], [sequence(c, [30, 31, 32])]])
     assert lists(mismatched(batch, 100)) == [(a, [30, 31, 32]), (b, [10]), (c, [20, 21])]
@@ -70,7 +70,7 @@ def kto_case():
 
 
 @pytest.mark.parametrize(("layout", "plan"), SOME_CUTS)
-def test_the_kto_loss_equals_the_oracle(layout, plan):
+def test_the_kto_loss_matches_the_reference_implementation(layout, plan):
     model, batch, labels, reference, baseline, loss = kto_case()
     assert baseline > 0.1
     update = gradients_of(
@@ -85,7 +85,7 @@ def test_the_kto_loss_equals_the_oracle(layout, plan):
     assert_matches(*update, loss, dict(model.named_parameters()))
 
 
-def test_kto_reports_no_reward_for_a_kind_that_has_no_rows():
+def test_kto_logs_no_undesirable_reward_if_every_row_is_desirable():
     ones = torch.ones(2)
     loss = kto_loss(ones[:, None], KTOLossConfig(), 0.0, ones, ones[:, None] > 0, ones > 0, ones)
     assert list(loss.metrics) == ["desirable_reward"]
@@ -110,7 +110,7 @@ def reward_case(name):
     ("name", "layout", "plan"),
     [*(("llama", *cut) for cut in SOME_CUTS), ("qwen3_5", "auto", "pieces"), ("alibi", "auto", "three")],
 )
-def test_the_bradley_terry_loss_equals_the_oracle(name, layout, plan):
+def test_the_bradley_terry_loss_matches_the_reference_implementation(name, layout, plan):
     model, stock, dialogues, margins, loss = reward_case(name)
     start = checked(model, layout)
     set_attn_implementation(start.policy.model, start.policy.default_attention)
@@ -131,6 +131,6 @@ def test_the_bradley_terry_loss_equals_the_oracle(name, layout, plan):
         assert update.padding.real - update.padding.computed >= 12 + 6  # the longer prompts
 
 
-def test_a_family_without_a_classifier_is_refused():
+def test_a_reward_model_raises_for_a_model_family_without_a_sequence_classifier():
     with pytest.raises(UserError, match="no sequence classifier for lfm2"):
         build_meta_classifier(tiny_model("lfm2").config, False)

@@ -1,6 +1,6 @@
 """The forms that data takes between the files and the loss: `Example`, `Episode` and `Batch`.
 
-Shapes use N for the number of rows in a batch, and R for the width of its left-padded columns.
+In shapes, N is the number of rows in a batch, and R the length to which responses are left-padded.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ Messages = list[dict[str, Any]]
 # that are labelled good or bad, or a prompt alone.
 Kind = Literal["replies", "pairs", "labelled", "prompts"]
 # Why an episode ended: it finished, a turn reached the limit on new tokens, it reached the limit on turns, or
-# it filled the context. A "dropped" episode has no turn, because its prompt left no room for one.
+# it filled the context. "dropped" means that the prompt left no room in the context for even one reply.
 End = Literal["done", "cut_off", "out_of_turns", "out_of_room", "dropped"]
 
 
@@ -72,13 +72,13 @@ class Example:
 
     Attributes:
         index: The example's index within its split of its data source.
-        sequences: The row's tokens, which depend on what the recipe reads. For `replies` there are one or
-            more sequences, for `pairs` the chosen and then the rejected one, for `labelled` one for each of
-            `row["labels"]`, and for `prompts` one with an empty response.
+        sequences: The row's tokens, which depend on the recipe's `reads=`. "replies" gives one or more
+            sequences, "pairs" the chosen and then the rejected one, "labelled" one for each of
+            `row["labels"]`, and "prompts" one with an empty response.
         prompt: The prompt as the data has it: a string or a list of chat messages.
         row: The row's other columns, by name.
         dialogue: The conversation that an episode starts from, if `prompt` does not hold all of it.
-        source: The name of the example's data source in a mix, or of its evaluation set. Otherwise empty.
+        source: The name of the example's dataset in a mix of datasets, or of its evaluation set, or empty.
     """
 
     index: int
@@ -116,7 +116,7 @@ class Turn(NamedTuple):
 
 @dataclass(frozen=True)
 class Completion:
-    """A finished episode in the form that rewards read. Only the rank that ran the episode has one.
+    """A finished episode's text and messages, for reward functions. It exists only on the rank that ran it.
 
     Attributes:
         example: The example that the episode started from.
@@ -126,9 +126,9 @@ class Completion:
         turns: The token ids of every turn.
         messages: With an environment, the entire conversation.
         prompt_messages: How many of `messages` the first turn saw.
-        environment: The handle of the episode's environment instance in the worker process.
+        environment: The id of the episode's environment object, which lives in a separate process.
         reward: The reward that the environment itself gave, if any.
-        early_scores: By reward name, the scores that were computed while that instance was still open.
+        early_scores: By reward name, the scores that were computed before that object was closed.
     """
 
     example: Example
@@ -168,9 +168,10 @@ class Episode:
         seconds: The time spent in the environment.
         rank: The rank that ran the episode.
         completion: The episode's text and messages, for rewards. None on other ranks.
-        versions: With a vLLM server, for each turn, how many steps had trained the oldest weights it used.
-        source: The `source` of the episode's example.
-        index: The `index` of the episode's example.
+        versions: With a vLLM server, the training step of the weights that sampled each turn. If the weights
+            were updated during a turn, it is the older step.
+        source: The name of the dataset that the prompt came from, as in `Example.source`.
+        index: The prompt's index in that dataset, as in `Example.index`.
         unscored: Set by `run.reward` if no reward gave the episode a score.
     """
 
@@ -190,7 +191,7 @@ class Episode:
 
     @property
     def is_left_out(self) -> bool:
-        """Whether the episode is excluded from every loss and its denominator: it has no score or no turn."""
+        """Whether losses ignore the episode: no reward scored it, or its prompt left no room to reply."""
         return self.unscored or self.end == "dropped"
 
     @property
@@ -252,7 +253,7 @@ class Batch:
         rows = [member.sequences if isinstance(member, Episode) else (member,) for _, member in members]
         sequences = tuple(sequence for row in rows for sequence in row)
         if any(sequence.prompt_length < 1 for sequence in sequences):
-            raise ValueError("A sequence needs a prompt token to predict its first response token from.")
+            raise ValueError("Every sequence needs at least one prompt token before its response.")
         return cls(
             sequences=sequences,
             sizes=tuple(map(len, rows)),
@@ -272,7 +273,7 @@ class Batch:
         return len(self.sizes)
 
     def select(self, rows: Iterable[int]) -> Batch:
-        """Return a batch of these rows. It keeps the width R, so `column[rows]` is a column of the result."""
+        """Return a batch of these rows, with the same padded width, so `tensor[rows]` still matches it."""
         rows = list(rows)
         return replace(
             self,
@@ -284,7 +285,10 @@ class Batch:
 
     @property
     def left_out(self) -> Tensor:
-        """`[N]` bool: true for the episodes that no loss should count, as they have no score or no turn."""
+        """`[N]` bool: true for the episodes that no loss should count.
+
+        Those are the ones that no reward scored, or whose prompt left no room for a reply.
+        """
         import torch
 
         is_left_out = [bool(episode and episode.is_left_out) for episode in self.episodes]
@@ -314,7 +318,7 @@ class Batch:
         return mask
 
     def column(self, values: Iterable[Any]) -> Tensor:
-        """Build a zero-padded `[N, R]` float column from N arrays, each with a value per response token."""
+        """Left-pad N arrays, each with one value per response token, into an `[N, width]` float tensor."""
         import torch
 
         column = torch.zeros(len(self), self.width)
@@ -334,7 +338,7 @@ class Batch:
 
     @cached_property
     def response_slices(self) -> list[slice]:
-        """For each sequence, the part of its row in an `[N, R]` column that its response takes."""
+        """For each sequence, where its response lies within its row of a left-padded `[N, width]` tensor."""
         slices = []
         for seq_ids, row_length in zip(self.seq_ids, self._row_lengths):
             lengths = (self.sequences[seq_id].response_length for seq_id in seq_ids)

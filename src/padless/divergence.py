@@ -1,8 +1,8 @@
 """Scores a student against a teacher's full next-token distribution, for distillation.
 
-Each divergence is a `Formula` for the fused head. It takes the student's and the teacher's log-probs as
-`[positions, vocabulary]`, and may overwrite both. It returns each position's divergence, and a function that
-gives its gradient with respect to the student's logits.
+Each divergence function takes the student's and the teacher's log-probs as `[positions, vocabulary]`, and may
+overwrite both. It returns each position's divergence, and a function that gives its gradient with respect to
+the student's logits. That is the `Formula` interface of `kernels/fused_head.py`.
 """
 
 from __future__ import annotations
@@ -48,8 +48,8 @@ class Divergence:
         """Return the divergence from `teacher` that `cfg.name` selects: forward_kl, reverse_kl or jsd."""
         if not teacher.weights.module.head:
             raise UserError(
-                f"loss={cfg.name} needs the teacher's logits to follow from its last hidden states, and this "
-                "teacher changes them after its head. Use loss=sampled_kl."
+                f"loss={cfg.name} computes the teacher's logits from its last hidden states and LM head, but "
+                "this teacher alters its logits in a way that padless cannot reproduce. Use loss=sampled_kl."
             )
         formulas: dict[str, Formula] = {
             "forward_kl": forward_kl,
@@ -59,7 +59,10 @@ class Divergence:
         return cls(teacher, formulas[cfg.name])
 
     def output_fns(self, plan: Plan) -> OutputFnFactory:
-        """Run the teacher, and return what computes the divergences in each student pass. Collective."""
+        """Run the teacher, and return a factory of functions that give a microbatch's divergences.
+
+        Every rank must call this.
+        """
         states, teacher = self._compute_teacher_states(plan), self.teacher.weights
         linear = teacher.module.model.get_output_embeddings()
         bias = None if linear.bias is None else teacher.unshard(linear.bias)
@@ -75,9 +78,9 @@ class Divergence:
 
     @torch.no_grad()
     def _compute_teacher_states(self, plan: Plan) -> dict[int, Tensor]:
-        """Return the teacher's `[response, hidden]` states for each of this rank's sequences, by id.
+        """Return the teacher's `[response tokens, hidden]` states for this rank's sequences, by id.
 
-        The teacher runs its own passes, in its own layout.
+        The teacher uses its own microbatches and padding mode, which may differ from the student's.
         """
 
         def hidden_states(policy: Policy, kwargs: dict[str, Any], positions: Tensor) -> Tensor:
@@ -94,7 +97,10 @@ class Divergence:
 def _select_states(
     states: dict[int, Tensor], microbatch: Microbatch, inputs: ModelInputs, like: Tensor
 ) -> Tensor:
-    """Return the teacher's `[P, hidden]` states at the student's logit positions, on `like`'s device."""
+    """Return the teacher's hidden states at the positions where the student's microbatch needs logits.
+
+    The result is `[positions, hidden]`, with the device and dtype of `like`.
+    """
     if not microbatch.slices:
         return like.new_zeros(len(inputs.logit_positions), like.shape[1])
     sequences = microbatch.batch.sequences
@@ -133,7 +139,7 @@ def jensen_shannon(student: Tensor, teacher: Tensor, beta: float) -> FormulaResu
 
 @dataclass(frozen=True)
 class TeacherFormula:
-    """Wraps a divergence as a `Formula` whose targets are the raw outputs of the teacher's head."""
+    """Computes a divergence from the student's log-probs and the raw output of the teacher's LM head."""
 
     divergence: Formula
     head: FusedHead  # the teacher's

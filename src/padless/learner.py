@@ -46,14 +46,14 @@ class Update:
 
     @property
     def padding(self) -> PaddingStats:
-        """The numbers of tokens that the update computed, padded, shared and skipped."""
+        """The update's token counts: computed, padding, saved by sharing prefixes, and left out by `skip`."""
         return PaddingStats.from_plan(self.plan, self.counts_routing)
 
 
 class ScoringTarget(Protocol):
-    """The type of `against=`, which replaces a policy's log-probs with another value for each token.
+    """The type of `against=` in `score` and `update`: it replaces each log-prob with another value.
 
-    `Divergence` is the one that padless provides.
+    `Divergence`, which gives each token's divergence from a teacher, is the one that padless provides.
     """
 
     def output_fns(self, plan: Plan) -> OutputFnFactory: ...
@@ -71,7 +71,7 @@ class Learner:
         planner: Cuts a batch into microbatches.
         layout: Turns a microbatch into padded rows or a packed row.
         optimizer: None for a frozen model.
-        scoring: The context in which `score` runs. Under LoRA, the reference's switches the adapters off.
+        scoring: The context manager in which `score` runs. For a LoRA run's reference, it disables adapters.
         router_loss: The load-balancing loss of a mixture of experts, if it is in use.
         veto: Given the loss's metrics in a step's first update, returns a reason to stop the run, or None.
         updates: The number of updates so far in the current step.
@@ -103,7 +103,7 @@ class Learner:
             against: A `Divergence`, to get each token's divergence from a teacher in place of its log-prob.
 
         Returns:
-            A left-padded `[N, R]` fp32 column on the CPU, the same on every rank. It holds a policy's
+            A left-padded `[N, R]` fp32 tensor on the CPU, the same on every rank. It holds a policy's
             log-probs, a critic's values or a reward model's scores.
         """
         plan = self._plan(batch, skip)
@@ -125,8 +125,8 @@ class Learner:
         Args:
             batch: The N rows to train on.
             loss: Is called for each microbatch, with the model's `[n, R]` outputs for its n rows and the same
-                rows of each column. It must return a sum over those rows. The first update with a new loss
-                calls it a few more times, to check that.
+                rows of each tensor in `columns`. It must return a sum over those rows. The first update with
+                a new loss calls it a few more times, to check that.
             skip: `[N]` bool, true for rows whose loss and gradient are known to be zero. They are left out.
             against: A `Divergence`, to give the loss each token's divergence in place of its log-prob.
             **columns: `[N]` or `[N, R]` tensors, such as weights and advantages. None is passed on as it is.
@@ -205,9 +205,9 @@ class Learner:
     def run_passes(
         self, by_rank: list[list[Pass]], output_fns: OutputFnFactory | None = None
     ) -> Iterator[tuple[SeqIds, Tensor]]:
-        """Run this rank's passes of a plan, and yield the ids and flat outputs of the sequences that finish.
+        """Run this rank's microbatches, and yield `(seq_ids, flat outputs)` as sequences are finished.
 
-        A stop signal is honoured between passes.
+        `by_rank` is every rank's schedule, from a `Plan`. A stop signal takes effect between microbatches.
         """
         ranks = self.weights.ranks
         passes = by_rank[ranks.rank]
@@ -231,9 +231,10 @@ class Learner:
         local_outputs: dict[int, Tensor],
         columns: dict[str, Tensor],
     ) -> bool:
-        """Check that the loss is a sum over rows, and return whether the check was conclusive. Collective.
+        """Raise unless the loss is a sum over rows, and return whether the check was conclusive.
 
-        `local_outputs` has the model's outputs, by row, for the sampled rows that this rank computed.
+        Every rank must call this. `local_outputs` has the model's outputs, by row, for those of the rows to
+        check that this rank computed.
         """
         ranks = self.weights.ranks
         outputs = {row: output for by_row in ranks.gather(local_outputs) for row, output in by_row.items()}
@@ -263,8 +264,11 @@ class Learner:
         if skip is None:
             return self.planner.plan(batch)
         if skip.shape != (len(batch),) or (batch.paired and (skip[0::2] != skip[1::2]).any()):
-            raise ValueError(f"skip must be [{len(batch)}], and skip both rows of a pair or neither.")
-        # Skipped rows still count in a router loss. `score` runs them too, to round as `update` does.
+            raise ValueError(
+                f"`skip` must have shape [{len(batch)}], and be equal for both rows of each preference pair."
+            )
+        # A mixture-of-experts router loss counts the rows in `skip` too, so they must run. `score` also runs
+        # them, so that it gets the same microbatches, and the same rounding, as `update`.
         if self.router_loss:
             return self.planner.plan(batch)
         return self.planner.plan(batch, (~skip).nonzero()[:, 0].tolist())
@@ -284,7 +288,7 @@ class Learner:
 
 
 def _refuse_missing_scores(batch: Batch, columns: dict[str, Tensor]) -> None:
-    """Raise if an `[N]` column of episodes holds NaN, which points to the rewards and not to the model."""
+    """Raise if a per-episode tensor passed to `update` holds NaN, which means that a reward is missing."""
     for name, column in columns.items():
         if any(batch.episodes) and column.ndim == 1 and column.isnan().any():
             raise UserError(
@@ -300,4 +304,6 @@ def _validate_loss(result: object) -> Loss:
     total = result.total if isinstance(result, Loss) else result
     found = f"a tensor of shape {list(total.shape)}" if isinstance(total, Tensor) else type(total).__name__
     found = f"Loss({found})" if isinstance(result, Loss) else found
-    raise UserError(f"A loss must return Loss(a scalar tensor), as Loss((weights * x).sum()), not {found}.")
+    raise UserError(
+        f"A loss must return Loss(a scalar tensor), such as Loss((weights * x).sum()), not {found}."
+    )

@@ -41,7 +41,7 @@ def assert_near_the_oracle(policy, model, batch, expected=None):
 
 
 @pytest.mark.parametrize("name", ["qwen3", "windowed", "gpt2"])
-def test_one_flash_call_a_layer_gives_the_oracles_gradient(name, gpu):
+def test_one_flash_attention_call_per_layer_gives_the_reference_gradient(name, gpu):
     model, batch = tiny_model(name), awkward_batch(masks=True)
     policy, expected = learner(model, plan="three", dtype=BF16), oracles_gradient(model, batch, BF16)
     for checkpointed in (False, True):
@@ -64,7 +64,7 @@ def test_one_flash_call_a_layer_gives_the_oracles_gradient(name, gpu):
     ],
     indirect=["gpu"],
 )
-def test_without_flash_the_reason_is_recorded_and_the_fallback_matches_the_oracle(
+def test_without_flash_attention_the_reason_is_recorded_and_the_fallback_matches_the_reference(
     gpu, dtype, name, changes, reason
 ):
     model = tiny_model(name, **changes)
@@ -74,7 +74,7 @@ def test_without_flash_the_reason_is_recorded_and_the_fallback_matches_the_oracl
     assert_near_the_oracle(learner_of(start.policy, start.layout, dtype=dtype), model, awkward_batch())
 
 
-def test_a_short_prompt_is_shared_in_one_call_a_layer_and_a_header_alone_is_not(gpu):
+def test_a_50_token_prefix_is_shared_in_one_kernel_call_per_layer_but_a_4_token_prefix_is_not(gpu):
     policy = learner(tiny_model(), dtype=BF16)
     policy.planner = Planner("shared_prefix", 1000, sharing_costs=True)
     forwards = []
@@ -140,11 +140,11 @@ def inject_fault(fault, monkeypatch, when=lambda: True):
         no_gradient_for_keys,
     ],
 )
-def test_a_wrong_flash_kernel_is_refused(fault, gpu, monkeypatch):
+def test_a_flash_kernel_with_wrong_results_is_replaced_by_the_fallback(fault, gpu, monkeypatch):
     inject_fault(fault, monkeypatch)
     start = checked(tiny_model("windowed"), dtype=BF16)
     assert start.policy.attention == PORTABLE
-    assert "off the formula's" in start.checks.refused[VARLEN]
+    assert "differs from the reference formula" in start.checks.refused[VARLEN]
 
 
 @pytest.mark.parametrize(
@@ -156,7 +156,7 @@ def test_a_wrong_flash_kernel_is_refused(fault, gpu, monkeypatch):
         (("FA3",), ("FA3",), None),
     ],
 )
-def test_a_newer_flash_attention_is_taken_where_it_is_installed_and_right(
+def test_a_newer_flash_attention_version_is_used_only_if_installed_and_correct(
     installed, wrong, chosen, gpu, monkeypatch
 ):
     for key in NEWER_FLASH:
@@ -185,7 +185,7 @@ def test_looking_for_a_newer_flash_attention_imports_no_broken_package(tmp_path,
     assert select_kernels._is_installed("flash_attn.cute")
 
 
-def test_a_gradient_that_is_wrong_only_in_bf16_is_refused_only_there(gpu, monkeypatch):
+def test_a_fused_head_with_a_wrong_bf16_gradient_is_disabled_in_bf16_but_not_in_fp32(gpu, monkeypatch):
     def halving(ctx, gradient, backward=fused_head._ChunkedReduction.backward):
         _, grad_hidden, *rest = backward(ctx, gradient)
         return None, grad_hidden / 2 if grad_hidden.dtype == BF16 else grad_hidden, *rest
@@ -197,7 +197,7 @@ def test_a_gradient_that_is_wrong_only_in_bf16_is_refused_only_there(gpu, monkey
     assert_near_the_oracle(learner(model, dtype=BF16), model, awkward_batch())
 
 
-def test_a_fast_path_refused_on_one_rank_is_refused_on_all():
+def test_a_fast_path_that_fails_its_check_on_one_rank_is_disabled_on_all():
     class TwoRanks:
         def gather(self, own):
             return [own, "it is wrong on rank 1"]
@@ -208,7 +208,9 @@ def test_a_fast_path_refused_on_one_rank_is_refused_on_all():
 
 
 @pytest.mark.parametrize(("name", "changes"), [("sinks", {}), ("shared_keys", {"global_head_dim": 264})])
-def test_sinks_run_on_flash_and_only_heads_that_are_too_wide_do_not(name, changes, gpu):
+def test_flash_attention_runs_layers_with_sinks_and_falls_back_only_for_too_large_head_dims(
+    name, changes, gpu
+):
     model = tiny_model(name, **changes)
     policy = learner(model, dtype=BF16)
     gpu.calls.clear()
@@ -221,13 +223,13 @@ def test_sinks_run_on_flash_and_only_heads_that_are_too_wide_do_not(name, change
 SINKS = [AttentionLayer(2, 1, 8, 8, AttentionOptions(1.0), has_sinks=True)]
 
 
-def test_a_kernel_that_gives_sinks_no_gradient_is_refused(gpu, monkeypatch):
+def test_a_kernel_that_gives_attention_sinks_no_gradient_fails_its_check(gpu, monkeypatch):
     monkeypatch.setattr(varlen_attention, "sinks_backward", lambda *given: 0 * given[-1])
     with pytest.raises(Unsupported, match="gradient"):
         check_attention(VARLEN, SINKS, CUDA, BF16)
 
 
-def test_a_kernel_that_gives_cached_prefixes_no_gradient_is_refused(gpu, monkeypatch):
+def test_a_kernel_that_gives_cached_prefixes_no_gradient_fails_its_check(gpu, monkeypatch):
     monkeypatch.setattr(
         PrefixCache, "read", lambda self, key, _, read=PrefixCache.read: read(self, key, False)
     )

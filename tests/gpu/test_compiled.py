@@ -29,7 +29,7 @@ def test_every_model_of_a_run_is_compiled_and_matches_the_cpu_run(recipe, roles,
     assert_same_run(run, tmp_path / "cpu")
 
 
-def test_auto_compiles_a_long_run_on_a_gpu_and_says_why_not_a_short_one(lab, tmp_path):
+def test_compile_auto_compiles_long_gpu_runs_and_explains_why_it_skips_short_ones(lab, tmp_path):
     script = edited(
         "sft", "            step.log_update(update)\n", "            raise SystemExit\n", tmp_path
     )

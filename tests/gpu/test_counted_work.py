@@ -40,7 +40,9 @@ def counted_update(ranks=1, passes=1, backend=None, stays_gathered=True):
     ("stays_gathered", "gathers"),
     [(True, BLOCKS + 2), (False, 4 * (2 * BLOCKS + 2))],  # the head and the embedding are a unit each
 )
-def test_weights_are_gathered_once_an_update_or_in_every_pass(stays_gathered, gathers):
+def test_fsdp_all_gathers_weights_once_per_update_if_kept_unsharded_and_else_per_microbatch(
+    stays_gathered, gathers
+):
     collectives = counted_update(ranks=2, passes=4, stays_gathered=stays_gathered).collectives
     assert collectives["all_gather"].launches == gathers
     assert collectives["reduce_scatter"].launches == 4 * (BLOCKS + 2)

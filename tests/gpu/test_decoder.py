@@ -52,7 +52,7 @@ def gap(logprobs, model, batch):
         ("llama", FP32, (GRAPHS,)),
     ],
 )
-def test_replayed_steps_are_as_near_the_oracle_as_training_is(name, dtype, kernels, gpu):
+def test_cuda_graph_decoding_logprobs_are_as_accurate_as_the_trainers(name, dtype, kernels, gpu):
     model = tiny_model(name)
     source = engine(model, Letters(frozenset(range(9))), dtype)
     assert (source.decoder.name, source.decoder.kernels) == (FAST, kernels)
@@ -77,7 +77,7 @@ def with_large_scores():
 
 
 @pytest.mark.parametrize("where", ["cpu", "flash", "products"])
-def test_with_large_attention_scores_the_decoder_is_as_accurate_as_the_trainer(where, request):
+def test_with_large_attention_scores_generation_logprobs_are_as_accurate_as_the_trainers(where, request):
     if where != "cpu":
         request.getfixturevalue("gpu")
     model = with_large_scores()
@@ -91,7 +91,7 @@ def test_with_large_attention_scores_the_decoder_is_as_accurate_as_the_trainer(w
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP32])
-def test_the_host_waits_a_few_times_a_burst_and_never_inside_one(dtype, gpu):
+def test_generation_syncs_with_the_gpu_only_between_bursts_of_decode_steps(dtype, gpu):
     syncs = []
     for bursts in (1, 3):
         source = engine(tiny_model(), ENDLESS, dtype)
@@ -108,7 +108,7 @@ def test_the_host_waits_a_few_times_a_burst_and_never_inside_one(dtype, gpu):
 
 @pytest.mark.parametrize("cache_gib", [None, 5e-5])  # the second makes new rows join old ones
 @pytest.mark.parametrize(("dtype", "most"), [(BF16, 1), (FP32, 2)])
-def test_a_rollout_reads_at_most_twice_what_is_filled(cache_gib, dtype, most, gpu):
+def test_decoding_reads_at_most_twice_the_filled_part_of_the_kv_cache(cache_gib, dtype, most, gpu):
     model, reads = tiny_model(num_hidden_layers=1, max_position_embeddings=2**15), CacheReads()
     source = engine(model, Letters(frozenset(range(12))), dtype, cache_gib=cache_gib)
     prompts = ([7] * n for n in (200, 160, 150, 120))
@@ -118,7 +118,7 @@ def test_a_rollout_reads_at_most_twice_what_is_filled(cache_gib, dtype, most, gp
 
 
 @pytest.mark.parametrize(("dtype", "most"), [(BF16, 0.05), (FP32, 1e-5)])
-def test_later_turns_join_a_burst_on_blocks_that_they_share(dtype, most, gpu):
+def test_later_chat_turns_that_reuse_kv_cache_blocks_get_the_reference_logprobs(dtype, most, gpu):
     model = tiny_model()
     source = engine(model, ENDLESS, dtype)
     source.decoder = source.decoder.using("", block_size=8)
@@ -127,7 +127,7 @@ def test_later_turns_join_a_burst_on_blocks_that_they_share(dtype, most, gpu):
         assert (torch.tensor(request.logprobs) - expected).abs().mean() < most
 
 
-def test_graphs_outlive_a_rollout_only_once_an_update_has_left_room_for_them(gpu):
+def test_cuda_graphs_are_kept_between_rollouts_only_if_an_update_left_enough_free_memory(gpu):
     model = tiny_model(num_hidden_layers=1)
     source = engine(model, ENDLESS, BF16)
 
@@ -151,7 +151,7 @@ def test_graphs_outlive_a_rollout_only_once_an_update_has_left_room_for_them(gpu
     assert [captures(), captures(), captures()] == [0, 1, 1]
 
 
-def test_a_bug_in_the_fast_decoder_gives_the_plain_one_and_the_reason(gpu, monkeypatch):
+def test_generation_falls_back_to_plain_decoding_and_records_why_if_fast_decoding_fails(gpu, monkeypatch):
     monkeypatch.setattr(
         paged_attention.PagedAttention, "arange", lambda _, count: torch.arange(count)
     )  # on the wrong device
@@ -160,7 +160,7 @@ def test_a_bug_in_the_fast_decoder_gives_the_plain_one_and_the_reason(gpu, monke
     assert "same device" in checks.refused[FAST]
 
 
-def test_flash_decoding_that_reads_unfilled_keys_is_refused(gpu, monkeypatch):
+def test_flash_decoding_is_disabled_if_it_reads_unfilled_kv_cache_slots(gpu, monkeypatch):
     segments = flash._segments  # a kernel that reads a little too far
     monkeypatch.setattr(
         flash,
@@ -169,10 +169,10 @@ def test_flash_decoding_that_reads_unfilled_keys_is_refused(gpu, monkeypatch):
     )
     source, checks = engine_and_checks(tiny_model(), dtype=BF16)
     assert source.decoder.kernels == (GRAPHS,)
-    assert "off the formula's" in checks.refused[FLASH]
+    assert "differs from the reference formula" in checks.refused[FLASH]
 
 
-def test_a_model_that_waits_for_the_host_decodes_without_graphs(gpu):
+def test_a_model_that_syncs_with_the_cpu_decodes_without_cuda_graphs(gpu):
     model = tiny_model(rope_parameters={"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0})
     source, checks = engine_and_checks(model, dtype=BF16)
     assert source.decoder.kernels == (FLASH,) and not gpu.calls["capture"]
@@ -181,7 +181,7 @@ def test_a_model_that_waits_for_the_host_decodes_without_graphs(gpu):
     assert gap(logprobs, model, batch) < 0.05
 
 
-def test_a_replay_that_misses_its_new_input_is_refused(gpu, monkeypatch):
+def test_cuda_graphs_are_disabled_if_a_replay_ignores_its_new_input(gpu, monkeypatch):
     monkeypatch.setattr(
         "padless.engines.local.checks.capture_graph", lambda step, state, _: lambda _: step(state)
     )
@@ -189,7 +189,7 @@ def test_a_replay_that_misses_its_new_input_is_refused(gpu, monkeypatch):
     assert checks.refused[GRAPHS] == "a CUDA graph's replay differs from the same decode step run eagerly"
 
 
-def test_the_checks_graph_is_gone_before_a_rollout_captures_its_own(gpu):
+def test_the_start_up_check_frees_its_cuda_graph_before_the_first_rollout(gpu):
     gc.collect()
     gc.disable()
     try:
@@ -199,7 +199,7 @@ def test_the_checks_graph_is_gone_before_a_rollout_captures_its_own(gpu):
         gc.enable()
 
 
-def test_a_mixture_of_experts_decodes_without_graphs(gpu):
+def test_a_mixture_of_experts_decodes_without_cuda_graphs(gpu):
     model = tiny_model("mixtral", num_local_experts=4, num_experts_per_tok=2)
     source, checks = engine_and_checks(model)
     assert source.decoder.name == FAST and "expert" in checks.refused[GRAPHS]
@@ -208,7 +208,9 @@ def test_a_mixture_of_experts_decodes_without_graphs(gpu):
 
 
 @pytest.mark.parametrize(("name", "dtype", "most"), [("qwen3_5", BF16, 0.1), ("granite4", FP32, 1e-5)])
-def test_a_hybrid_turn_that_ends_inside_a_burst_continues_from_its_state(name, dtype, most, gpu, monkeypatch):
+def test_a_hybrid_model_continues_from_the_recurrent_state_of_a_reply_that_ended_between_gpu_syncs(
+    name, dtype, most, gpu, monkeypatch
+):
     model, prefilled = tiny_model(name), []
     source = engine(model, Letters(frozenset(range(60))), dtype)
     assert GRAPHS in source.decoder.kernels
@@ -232,7 +234,7 @@ def test_a_hybrid_turn_that_ends_inside_a_burst_continues_from_its_state(name, d
     assert [len(prefill.tokens) for prefill in prefilled] == [2, 2, 2]
 
 
-def test_graphs_whose_capture_advances_recurrent_states_are_refused(gpu, monkeypatch):
+def test_cuda_graphs_are_disabled_if_capturing_them_changes_the_recurrent_states(gpu, monkeypatch):
     def eager(step, state, pool):
         return capture_graph(step, torch.cat([torch.ones_like(state[:1]), state[1:]]), pool)
 
@@ -242,9 +244,11 @@ def test_graphs_whose_capture_advances_recurrent_states_are_refused(gpu, monkeyp
 
 
 @pytest.mark.parametrize("with_flash", [False, True])
-def test_decoding_takes_sinks_and_is_refused_if_it_drops_them(with_flash, gpu, monkeypatch):
+def test_decode_attention_applies_attention_sinks_and_fails_its_check_if_it_ignores_them(
+    with_flash, gpu, monkeypatch
+):
     arguments = with_flash, [AttentionLayer(4, 2, 8, 8, AttentionOptions(1.0), has_sinks=True)], CUDA, BF16
     assert check_decode_attention(*arguments) < 0.01
     monkeypatch.setattr(paged_attention, "_softmax", lambda scores, _: scores.softmax(-1))
-    with pytest.raises(Unsupported, match="off the formula's"):
+    with pytest.raises(Unsupported, match="differs from the reference formula"):
         check_decode_attention(*arguments)

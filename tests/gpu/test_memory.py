@@ -47,7 +47,9 @@ def estimate_for(name, dtype=torch.bfloat16, ranks=1, generates=False, loss=None
         ("Qwen2.5-3B", {"loss": DPOLossConfig()}, 20, H100),
     ],
 )
-def test_the_default_budget_fits_beside_the_state(name, settings, bytes_a_parameter, memory):
+def test_the_default_token_budget_fits_in_gpu_memory_beside_weights_and_optimizer_state(
+    name, settings, bytes_a_parameter, memory
+):
     run = estimate_for(name, **settings)
     assert run.state_bytes == pytest.approx(bytes_a_parameter * MODELS[name][2], rel=0.005)
     budget = run.token_budget(memory)
@@ -55,7 +57,7 @@ def test_the_default_budget_fits_beside_the_state(name, settings, bytes_a_parame
     assert 0.85 * memory < run.state_bytes + run.activation_bytes(budget) < memory
 
 
-def test_the_estimate_takes_layers_of_two_widths_and_counts_shared_keys_once():
+def test_the_memory_estimate_handles_two_head_dims_and_counts_kv_shared_between_layers_once():
     run = MemoryEstimate.from_config(RunConfig(), tiny_model("shared_keys").config, torch.bfloat16, 1, False)
     one = replace(run, largest_example=2, prefix_tokens=1)
     assert one.prefix_cache_bytes(budget=1) == 2 * 2 * (8 + 16) * (
@@ -64,7 +66,7 @@ def test_the_estimate_takes_layers_of_two_widths_and_counts_shared_keys_once():
     assert run.token_budget(H100) == MAX_TOKEN_BUDGET
 
 
-def test_adapters_on_experts_take_two_copies_of_one_blocks_experts():
+def test_lora_on_experts_adds_two_copies_of_one_blocks_expert_weights_to_the_memory_estimate():
     def activations(experts):
         cfg = RunConfig(lora=LoraConfig(rank=2, target_modules=["q_proj", *experts]))
         return MemoryEstimate.from_config(
@@ -74,7 +76,7 @@ def test_adapters_on_experts_take_two_copies_of_one_blocks_experts():
     assert activations(["experts"]) - activations([]) == 2 * (8 * 3 * 32 * 48) * 2
 
 
-def test_full_logits_lower_the_budget():
+def test_the_token_budget_is_lower_without_the_chunked_lm_head():
     scoring = estimate_for("Qwen3-0.6B", eval_only=True)
     assert (
         replace(scoring, chunked_head=False).token_budget(T4) * 151936 * 16
@@ -83,7 +85,7 @@ def test_full_logits_lower_the_budget():
     )
 
 
-def test_the_advice_for_a_state_that_cannot_fit_names_settings_that_would():
+def test_the_advice_for_a_model_too_large_for_the_gpu_names_settings_that_would_fit():
     full = estimate_for("Qwen2.5-7B")
     assert full.state_bytes > H100
     assert re.search(r"LoRA.* 14\.2 GiB.*more GPUs \(2,.*cpu_offload", full.advice(H100))
@@ -92,7 +94,7 @@ def test_the_advice_for_a_state_that_cannot_fit_names_settings_that_would():
     assert "generation needs the whole model" in estimate_for("Qwen2.5-7B", generates=True).advice(12 * GIB)
 
 
-def test_hybrid_sharding_holds_what_one_group_would_and_is_told_of_larger_groups():
+def test_hsdp_needs_the_memory_of_one_shard_group_and_the_advice_suggests_a_larger_shard_size():
     def hybrid(size):
         return estimate_for("Qwen2.5-7B", ranks=8, distributed=DistributedConfig("hsdp", size))
 
@@ -101,7 +103,7 @@ def test_hybrid_sharding_holds_what_one_group_would_and_is_told_of_larger_groups
     assert re.search(r"shard_size=4\).*the GPUs \(8, with distributed=fsdp", hybrid(2).advice(48 * GIB))
 
 
-def test_the_trial_also_has_a_mask_or_as_many_copies_as_the_plan_allows():
+def test_the_dummy_batches_that_measure_memory_include_padding_and_the_most_shared_prefix_copies():
     _, padded = fullest_microbatches(Planner("global", 400), longest=100, max_rows=999, unit_size=1)
     assert Layout("global")(padded).attention_mask.sum() == 399
     _, shared = fullest_microbatches(Planner("shared_prefix", 400), longest=100, max_rows=999, unit_size=1)
@@ -126,7 +128,7 @@ def read_budget(run):
     return json.loads((run / "run.json").read_text())["max_tokens"]
 
 
-def test_the_memory_estimate_holds_and_a_dry_run_predicts_the_budget(large, lab, tmp_path):
+def test_a_run_fits_its_estimated_memory_and_a_dry_run_predicts_the_same_token_budget(large, lab, tmp_path):
     settings = [*large, "train.precision=bf16"]
     result = lab.run("sft", tmp_path / "real", *settings, gpu="--gib 0.125")
     (card,) = card_counts(result)
@@ -138,7 +140,7 @@ def test_the_memory_estimate_holds_and_a_dry_run_predicts_the_budget(large, lab,
     assert lines(tmp_path / "dry") == read_metrics(tmp_path / "real", "train/")
 
 
-def test_one_rank_with_less_free_memory_shrinks_the_budget_of_all(large, lab, tmp_path):
+def test_one_rank_with_less_free_memory_shrinks_the_token_budget_of_all_ranks(large, lab, tmp_path):
     lab.run("sft", tmp_path / "cpu", *large)
     sweep, crowded = ["-m", "distributed=fsdp,ddp"], "--gib 0.25 --taken-gib 0,0.19"
     result = lab.run("sft", tmp_path / "gpu", *large, *sweep, ranks=2, gpu=crowded)
@@ -163,12 +165,16 @@ def test_one_rank_with_less_free_memory_shrinks_the_budget_of_all(large, lab, tm
         (["microbatch=fixed", "microbatch.size=24"], r"microbatch.size=24 does not fit .* Set it to \d+,"),
     ],
 )
-def test_a_users_own_budget_is_not_changed_but_told_what_fits(overrides, words, large, lab, tmp_path):
+def test_a_user_set_microbatch_size_that_does_not_fit_raises_and_names_one_that_does(
+    overrides, words, large, lab, tmp_path
+):
     errors = lab.run("sft", tmp_path / "run", *large, *overrides, gpu="--gib 0.125", fails=True).stderr
     assert re.search(words, errors) and "Traceback" not in errors
 
 
-def test_a_sequence_that_cannot_fit_runs_in_pieces_or_names_checkpointing(large, lab, tmp_path):
+def test_a_sequence_too_long_for_memory_is_split_or_the_error_suggests_gradient_checkpointing(
+    large, lab, tmp_path
+):
     rows = write_rows(tmp_path / "long.jsonl", [{"prompt": "x", "completion": "7" * 1500}])
     settings, card = [*large, f"data.path={rows}", "train.max_steps=1"], "--gib 0.05"
     uncut = ["microbatch=fixed", "microbatch.size=1"]
@@ -182,7 +188,7 @@ def test_a_sequence_that_cannot_fit_runs_in_pieces_or_names_checkpointing(large,
     assert cut["train/grad_norm"] == pytest.approx(whole["train/grad_norm"], rel=1e-3)
 
 
-def test_a_state_that_cannot_fit_is_refused_before_any_weights_load(lab, tmp_path):
+def test_a_model_too_large_for_the_gpu_raises_before_any_weights_load(lab, tmp_path):
     model = save_tiny(tmp_path / "model")
     config = json.loads((model / "config.json").read_text()) | dict(
         zip(SIZES.split(), MODELS["Qwen2.5-7B"][1])
@@ -194,7 +200,7 @@ def test_a_state_that_cannot_fit_is_refused_before_any_weights_load(lab, tmp_pat
     assert "max_tokens" not in errors and len(errors.splitlines()) == 1
 
 
-def test_room_is_left_for_the_prefix_cache_only_if_an_example_is_over_the_budget():
+def test_memory_is_reserved_for_the_prefix_cache_only_if_an_example_exceeds_the_token_budget():
     plain = estimate_for("Qwen2.5-7B", lora=LoraConfig(rank=16))
     short, long, endless = (
         replace(plain, largest_example=n, prefix_tokens=2 * n) for n in (2000, 50_000, 10**7)
@@ -204,7 +210,7 @@ def test_room_is_left_for_the_prefix_cache_only_if_an_example_is_over_the_budget
     assert budgets[0] == budgets[1] > budgets[2] > budgets[3] > 0.4 * budgets[0]
 
 
-def test_compiling_grows_the_budget_and_weights_stay_gathered_where_that_leaves_enough():
+def test_compiling_raises_the_token_budget_and_fsdp_keeps_weights_unsharded_if_memory_allows():
     eager = estimate_for("Qwen2.5-7B", ranks=8)
     compiled = replace(eager, compiled=True)
     assert compiled.token_budget(H100) > 1.5 * eager.token_budget(H100)
@@ -218,7 +224,9 @@ def test_compiling_grows_the_budget_and_weights_stay_gathered_where_that_leaves_
     assert not replace(compiled, cfg=own).keep_gathered_if_possible(H100).stays_gathered
 
 
-def test_a_users_own_budget_is_met_by_computing_logits_again_if_they_do_not_fit(large, lab, tmp_path):
+def test_logits_are_recomputed_in_backward_if_a_user_set_token_budget_leaves_no_room_for_them(
+    large, lab, tmp_path
+):
     model = save_tiny(tmp_path / "model", vocab_size=8000)
     smaller = (
         "from padless.kernels import fused_head\nfused_head.CHUNK_LOGITS['cuda'] = 2**20\n\n\n@dataclass"

@@ -6,7 +6,7 @@ from tests.recipes.lab import lines
 
 
 @pytest.mark.parametrize("recipe", ["distill", "reward_model", "kto"])
-def test_bf16_is_near_fp32(recipe, lab, tmp_path):
+def test_bf16_loss_and_grad_norm_are_close_to_those_in_fp32(recipe, lab, tmp_path):
     settings = ["train.precision=fp32,bf16", "microbatch.max_tokens=null", "train.max_steps=1"]
     settings += ["on_policy=false"] * (recipe == "distill")  # rounding may draw other tokens
     result = lab.run(recipe, tmp_path / "sweep", "-m", *settings, gpu="")

@@ -11,7 +11,7 @@ def ones(*shape):
     return torch.ones(*shape, device="cuda")
 
 
-def test_tensors_of_two_devices_do_not_mix_in_either_pass(gpu):
+def test_mixing_cpu_and_simulated_gpu_tensors_raises_in_forward_and_in_backward(gpu):
     class Forgetful(torch.autograd.Function):
         forward = staticmethod(lambda _, x: x * 2)
         backward = staticmethod(lambda _, gradient: gradient * torch.full((3,), 2.0))
@@ -32,14 +32,14 @@ def test_tensors_of_two_devices_do_not_mix_in_either_pass(gpu):
     "wait",
     [lambda x: x * float(x[0]), lambda x: x[x > 0], lambda x: x[[0]], lambda x: x + torch.ones(3).cuda()],
 )
-def test_a_sync_is_counted_and_breaks_a_capture(wait, gpu):
+def test_a_gpu_sync_is_counted_and_raises_during_cuda_graph_capture(wait, gpu):
     wait(ones(3))
     assert gpu.syncs.total() == 1
     with pytest.raises(RuntimeError, match="synchronizing"):
         capture_graph(wait, ones(3))
 
 
-def test_a_replay_keeps_the_python_constants_of_its_capture(gpu):
+def test_a_cuda_graph_replay_keeps_the_python_constants_of_its_capture(gpu):
     factor = [2]
     replay = capture_graph(lambda x: x * factor[0], ones(2))
     factor[0] = 100
@@ -47,7 +47,7 @@ def test_a_replay_keeps_the_python_constants_of_its_capture(gpu):
 
 
 @pytest.mark.parametrize("gpu", [{"gib": 2**-20}], indirect=True)
-def test_memory_runs_out_and_comes_back(gpu):
+def test_the_simulated_gpu_raises_out_of_memory_and_recovers_when_tensors_are_freed(gpu):
     held = ones(200)
     with pytest.raises(torch.OutOfMemoryError):
         held * 2
@@ -55,7 +55,7 @@ def test_memory_runs_out_and_comes_back(gpu):
     assert (gpu.used, len(ones(256))) == (0, 256)
 
 
-def test_cudnn_plans_for_each_shape(gpu):
+def test_simulated_cudnn_attention_builds_one_execution_plan_per_input_shape(gpu):
     for length in (3, 4, 3):
         F.scaled_dot_product_attention(*ones(3, 1, 1, length, 8).bfloat16())
     assert len(gpu.cudnn_plans) == 2

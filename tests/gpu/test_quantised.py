@@ -17,7 +17,7 @@ pytestmark = pytest.mark.skipif(not import_bitsandbytes(), reason="needs bitsand
 
 
 @pytest.mark.parametrize("use_kernel", [True, False])
-def test_nf4_decoding_is_captured_as_a_graph_with_or_without_the_kernel(use_kernel, gpu):
+def test_nf4_decoding_is_captured_as_a_cuda_graph_with_or_without_the_nf4_kernel(use_kernel, gpu):
     quantize_model(model := tiny_model(num_hidden_layers=1), "tiny")
     if use_kernel:
         select_nf4_kernel(model, FastPathChecks(ranks()), torch.float32)
@@ -27,7 +27,7 @@ def test_nf4_decoding_is_captured_as_a_graph_with_or_without_the_kernel(use_kern
     assert {(each.packed.is_cuda, each.use_kernel) for each in matrices} == {(True, use_kernel)}
 
 
-def test_the_estimate_counts_nf4_weights_unsharded_on_every_rank():
+def test_the_memory_estimate_counts_nf4_weights_unsharded_on_every_rank():
     linear, ends = 6.525e9, 2 * 152064 * 3584
     settings = {"lora": LoraConfig(rank=1), "model": ModelConfig(quantize="nf4")}
     one = estimate_for("Qwen2.5-7B", **settings)

@@ -17,7 +17,7 @@ def facts(run):
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_every_layout_takes_the_fast_paths_in_bf16(recipe, lab, tmp_path):
+def test_every_padding_mode_uses_the_fast_gpu_kernels_in_bf16(recipe, lab, tmp_path):
     result = lab.run(recipe, tmp_path / "sweep", *EVERY_LAYOUT, *DEFAULTS, gpu="")
     generates = recipe in ("grpo", "ppo")
     for job, layout in enumerate(LAYOUTS):
@@ -37,7 +37,7 @@ def test_every_layout_takes_the_fast_paths_in_bf16(recipe, lab, tmp_path):
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_a_gpu_without_bf16_matches_the_cpu_run_under_every_layout(recipe, lab, tmp_path):
+def test_a_gpu_without_bf16_matches_the_cpu_run_in_every_padding_mode(recipe, lab, tmp_path):
     # Each layout has a recipe that generates and one that does not, each recipe a padded and a packed one.
     layouts = LAYOUTS[1::2] if recipe in ("dpo", "ppo") else LAYOUTS[::2]
     sweep = ["-m", f"padding={','.join(layouts)}", "train.max_steps=2"]
@@ -52,7 +52,7 @@ def test_a_gpu_without_bf16_matches_the_cpu_run_under_every_layout(recipe, lab, 
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_lora_and_eval_only_take_the_fast_paths(recipe, lab, tmp_path):
+def test_lora_and_eval_only_runs_use_the_fast_gpu_kernels(recipe, lab, tmp_path):
     sweep = [
         "-m",
         "eval_only=false,true",

@@ -19,7 +19,7 @@ from tests.tiny import HYBRIDS, tiny_model
 
 
 @pytest.mark.parametrize("name", HYBRIDS)
-def test_passes_give_the_oracles_gradient(name, gpu, monkeypatch):
+def test_a_hybrid_model_split_over_several_microbatches_gets_the_reference_gradient(name, gpu, monkeypatch):
     monkeypatch.setitem(checks.PROBE_LENGTH, "cuda", 5)  # the formula's loop is slow on the pretend card
     monkeypatch.setattr(checks, "PACKAGES", {})  # transformers' own functions stand in for theirs
     model = tiny_model(name)
@@ -33,7 +33,7 @@ def test_passes_give_the_oracles_gradient(name, gpu, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "package"), [("qwen3_5", "flash-linear-attention"), ("granite4", "mamba-ssm")]
 )
-def test_a_missing_kernel_package_is_named_and_plain_torch_matches_the_oracle(
+def test_a_missing_kernel_package_is_named_and_the_plain_torch_fallback_matches_the_reference(
     name, package, gpu, monkeypatch
 ):
     monkeypatch.setitem(checks.PROBE_LENGTH, "cuda", 5)
@@ -44,7 +44,7 @@ def test_a_missing_kernel_package_is_named_and_plain_torch_matches_the_oracle(
     assert_near_the_oracle(policy, model, Batch.of([random_trie(0).sequences[:3]]))
 
 
-def test_a_kernel_that_rounds_fp32_does_not_fail_the_self_check(gpu, monkeypatch):
+def test_a_scan_kernel_that_rounds_fp32_inputs_does_not_fail_the_start_up_check(gpu, monkeypatch):
     monkeypatch.setitem(checks.PROBE_LENGTH, "cuda", 5)
     monkeypatch.setattr(checks, "PACKAGES", {})
     model = tiny_model("qwen3_5")
@@ -60,6 +60,6 @@ def test_a_kernel_that_rounds_fp32_does_not_fail_the_self_check(gpu, monkeypatch
     assert not {FAST, FAST_KERNELS, "shared_prefix"} & set(start.refused)
 
 
-def test_plain_torch_is_the_modelling_files_own_function_under_every_wrapper():
+def test_plain_function_unwraps_a_scan_to_the_torch_version_in_transformers_modeling_file():
     function = plain_function(modeling_qwen3_5.torch_chunk_gated_delta_rule)
     assert function.__code__.co_filename == modeling_qwen3_5.__file__

@@ -11,7 +11,7 @@ from tests.test_passes import trunk_case
 from tests.tiny import tiny_model
 
 
-def test_only_the_first_update_with_a_loss_waits_for_its_check(gpu):
+def test_checking_that_a_loss_is_additive_adds_gpu_syncs_only_to_its_first_update(gpu):
     policy, batch, waits = learner(tiny_model(), dtype=BF16), awkward_batch(), []
     for _ in range(3):
         gpu.syncs.clear()
@@ -25,7 +25,7 @@ def test_only_the_first_update_with_a_loss_waits_for_its_check(gpu):
 
 
 @pytest.mark.parametrize("name", ["qwen3", "windowed"])
-def test_a_cached_trunk_gives_the_oracles_gradient(name, gpu):
+def test_a_prefix_cached_over_several_microbatches_gives_the_reference_gradient(name, gpu):
     model = tiny_model(name)
     with off_the_card():
         batch, *_ = trunk_case(model, 0)

@@ -33,7 +33,7 @@ def sft_gradients(policy, batch):
 
 @pytest.mark.parametrize("checkpointed", [False, True])
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_gradients_added_in_place_equal_the_oracle(variant, checkpointed):
+def test_weight_gradients_accumulated_in_place_match_the_reference(variant, checkpointed):
     name, changes = VARIANTS[variant]
     model, batch = trained_looking(name, **changes), awkward_batch(masks=True)
     policy = learner(model, plan="three")
@@ -45,7 +45,7 @@ def test_gradients_added_in_place_equal_the_oracle(variant, checkpointed):
 
 
 @pytest.mark.parametrize("variant", ["untied", "qwen3"])
-def test_bf16_microbatches_add_up_near_the_oracle(variant):
+def test_bf16_gradients_summed_over_microbatches_are_close_to_the_reference(variant):
     name, changes = VARIANTS[variant]
     model, batch = trained_looking(name, **changes), awkward_batch()
     _, gradients = sft_gradients(learner(model, plan="three", dtype=torch.bfloat16), batch)
@@ -55,7 +55,7 @@ def test_bf16_microbatches_add_up_near_the_oracle(variant):
 
 
 @pytest.mark.parametrize("saved", ["self_attn", "embed_tokens"])
-def test_modules_that_lora_wraps_after_the_self_check_still_run(saved):
+def test_linear_layers_that_lora_wraps_after_the_start_up_check_give_correct_logprobs(saved):
     model, batch = trained_looking("qwen3"), awkward_batch()
     policy, _, _, layout, _ = checked(model)
     add_lora(policy.model, LoraConfig(rank=2, target_modules=["up_proj"], modules_to_save=[saved]), seed=0)

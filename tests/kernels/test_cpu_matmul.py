@@ -75,7 +75,7 @@ def test_tiled_cpu_attention_equals_the_reference(library, query_heads, sinks, m
 
 
 @needs_onednn
-def test_onednn_is_refused_if_it_rounds_or_fails(monkeypatch):
+def test_onednn_is_not_used_if_it_rounds_its_inputs_or_raises(monkeypatch):
     onednn = matmul.onednn_linear
     assert matmul.onednn_is_exact()
     monkeypatch.setattr(matmul, "onednn_linear", lambda rows, *rest: onednn(rows.half().float(), *rest))

@@ -17,7 +17,7 @@ from tests.tiny import tiny_model
 
 
 @pytest.mark.parametrize("settings", [FusedHead(), FusedHead(scale=0.5), FusedHead(scale=2.0, cap=1.5)])
-def test_the_head_in_several_chunks_equals_full_logits(settings, monkeypatch):
+def test_the_chunked_lm_head_matches_the_logprobs_and_gradients_of_full_logits(settings, monkeypatch):
     monkeypatch.setitem(fused_head.CHUNK_LOGITS, "cpu", 3 * 20)
     torch.manual_seed(0)
     linear, hidden, targets = (
@@ -48,7 +48,7 @@ def test_temperature_divides_the_logits():
 
 
 @pytest.mark.parametrize("name", ["llama", "windowed"])
-def test_no_tensor_is_tokens_by_tokens_or_tokens_by_vocabulary(name, monkeypatch):
+def test_an_update_never_allocates_a_full_attention_matrix_or_full_logits(name, monkeypatch):
     monkeypatch.setitem(fused_head.CHUNK_LOGITS, ranks().device.type, 100 * 300)
     sizes = []
 
@@ -84,7 +84,7 @@ def test_the_head_runs_no_unneeded_matmul(keeps, trains, matmuls, monkeypatch):
     assert count_head_matmuls(FusedHead(keeps_all_chunks=keeps, chunk_rows=3), monkeypatch, trains) == matmuls
 
 
-def test_the_heads_gradient_adds_up_in_fp32():
+def test_the_lm_heads_gradient_is_accumulated_over_chunks_in_fp32():
     """Past 256 equal parts, bf16 can add no more of them."""
     torch.manual_seed(0)
     linear, hidden = nn.Linear(6, 20).bfloat16(), torch.randn(1, 6).bfloat16()

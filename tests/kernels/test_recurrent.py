@@ -14,7 +14,7 @@ from padless.errors import UserError
 from padless.kernels.fused_head import FusedHead
 from padless.kernels.recurrent import recurrences
 from padless.kernels.recurrent.interception import FAST_KERNELS, PLAIN_TORCH
-from padless.kernels.recurrent.segment_recurrence import batch_runs, split_into_runs
+from padless.kernels.recurrent.segment_recurrence import batch_pieces, split_into_pieces
 from padless.kernels.segment_attention import CPU_FLASH
 from padless.layout.inputs import Layout
 from padless.losses import sft_loss, token_weights, value_loss
@@ -60,7 +60,7 @@ def assert_sft_matches(policy, model, batch, expected=None):
 
 
 @pytest.mark.parametrize(("name", "budget"), list(zip(HYBRIDS, (2, 3, 12, 4, 9), strict=True)))
-def test_random_tries_equal_the_oracle(name, budget):
+def test_hybrid_models_match_the_reference_loss_on_random_prefix_trees(name, budget):
     model = stock(name)
     batch, loss, columns, expected = pair_case(model, seed=budget)
     policy = unchecked(Policy(copy.deepcopy(model), FusedHead()), budget)
@@ -70,7 +70,7 @@ def test_random_tries_equal_the_oracle(name, budget):
 
 
 @pytest.mark.parametrize("name", ["qwen3_5", "nemotron_h"])
-def test_long_branches_equal_the_oracle(name):
+def test_hybrid_models_match_the_reference_loss_on_long_sequences_with_shared_prefixes(name):
     model, batch = stock(name), long_trie()
     expected = oracle.sft(model, batch.sequences)
     for budget in (150, 10_000):
@@ -80,7 +80,7 @@ def test_long_branches_equal_the_oracle(name):
 
 
 @pytest.mark.parametrize("name", HYBRIDS)
-def test_every_adapter_trains_through_checkpointed_blocks(name):
+def test_every_lora_adapter_gets_the_reference_gradient_under_gradient_checkpointing(name):
     model = tiny_model(name)
     add_lora(model, LoraConfig(rank=2), seed=0)
     for path, parameter in model.named_parameters():
@@ -93,13 +93,13 @@ def test_every_adapter_trains_through_checkpointed_blocks(name):
 
 
 @pytest.mark.filterwarnings("ignore:LoRA adapter added to ConvNd")
-def test_an_adapter_on_a_convolution_is_refused():
+def test_a_lora_adapter_on_a_convolution_raises():
     with pytest.raises(UserError, match=r"reads the weight of .*conv1d directly"):
         add_lora(tiny_model("qwen3_5"), LoraConfig(rank=56, target_modules=["conv1d"]), seed=0)
 
 
 @pytest.mark.parametrize("name", KINDS)
-def test_a_critic_equals_the_oracle(name):
+def test_a_hybrid_critic_matches_the_reference_value_loss(name):
     model, batch, critic = stock(name), few_branches(2), Critic(tiny_model(name), seed=0)
     head = {n: getattr(critic, n).detach().clone().requires_grad_() for n in ("value_weight", "value_bias")}
     values = [oracle.values(model, *head.values(), member) for member in batch.sequences]
@@ -145,7 +145,7 @@ def assert_falls_back(model, reason):
 
 
 @pytest.mark.parametrize("fault", ["first", "last"])
-def test_a_kernel_that_drops_a_state_gradient_falls_back_to_plain_torch(fault, monkeypatch):
+def test_a_scan_kernel_that_drops_the_recurrent_states_gradient_falls_back_to_plain_torch(fault, monkeypatch):
     def faulty(plain):
         def kernel(*args, initial_states, **kwargs):
             if fault == "first" and initial_states is not None:
@@ -169,7 +169,7 @@ def test_a_failing_cpu_delta_rule_falls_back_to_plain_torch(monkeypatch):
     assert_falls_back(stock("qwen3_5"), "ZeroDivisionError")
 
 
-def test_only_a_packed_pass_is_intercepted(monkeypatch):
+def test_mamba2s_fused_kernel_is_bypassed_for_packed_inputs_but_not_for_padded_ones(monkeypatch):
     model, batch, fused = tiny_model("granite4").train(), random_trie(5), []
     replace_function(
         monkeypatch, model, "mamba2_split_conv1d_scan_combined", lambda _: lambda *a, **k: fused.append(1)
@@ -181,7 +181,7 @@ def test_only_a_packed_pass_is_intercepted(monkeypatch):
     assert len(fused) == 2
 
 
-def test_many_short_responses_save_no_more_for_backward_than_one_long_one():
+def test_many_short_responses_save_no_more_activation_memory_than_one_long_one():
     model = tiny_model("qwen3_5", linear_key_head_dim=64, linear_value_head_dim=64)
 
     def saved_bytes(replies):
@@ -198,9 +198,9 @@ def test_many_short_responses_save_no_more_for_backward_than_one_long_one():
     assert saved_bytes([[token, 1] for token in range(2, 102)]) < saved_bytes([[2] * 200])
 
 
-def test_completions_of_one_prompt_are_scanned_in_one_call():
+def test_completions_of_one_prompt_are_batched_into_one_call_of_the_scan_kernel():
     prompt, rng = list(range(100)), np.random.default_rng(0)
     replies = [[*rng.integers(2, size=4), *rng.integers(300, size=length)] for length in range(30, 46)]
     segments = SHARED(Batch.of([[sequence(prompt, reply) for reply in replies]])).segments
-    runs = split_into_runs(sorted(segments, key=lambda segment: segment.span.start), ends=())
-    assert [len(call) for call in batch_runs(runs, call_cost=24)] == [1, 16]
+    pieces = split_into_pieces(sorted(segments, key=lambda segment: segment.span.start), ends=())
+    assert [len(call) for call in batch_pieces(pieces, call_cost=24)] == [1, 16]

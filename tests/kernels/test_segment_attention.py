@@ -86,7 +86,7 @@ def trained(states, options):
 
 @pytest.mark.parametrize("share", [False, True])
 @pytest.mark.parametrize("case", CASES, indirect=True, ids=str)
-def test_each_kernel_equals_attention_over_each_whole_sequence(case, share):
+def test_each_kernel_on_a_packed_row_matches_attention_on_each_sequence_separately(case, share):
     kernel, options = case
     segments = [
         segment
@@ -106,7 +106,7 @@ def test_each_kernel_equals_attention_over_each_whole_sequence(case, share):
 
 
 @pytest.mark.parametrize("case", CASES, indirect=True, ids=str)
-def test_each_kernel_gives_the_same_in_three_passes(case):
+def test_each_kernel_matches_the_reference_when_split_into_three_calls_with_a_prefix_cache(case):
     kernel, options = case
     a, b, c, d, e, f = (range(*ends) for ends in pairwise(accumulate([0, 7, 1, 2, 6, 1, 3])))
     tree = {a: (), b: (a,), c: (a, b), d: (a, b, c), e: (a, b, c, d[:2]), f: (a,)}
@@ -163,7 +163,7 @@ def test_no_copy_of_a_cached_prefix_is_saved_for_backward(kernel):
 
 
 @pytest.mark.parametrize(("window", "calls", "kept"), [(None, 34, 1000), (10, 1, 9)])
-def test_key_copies_are_bounded_and_a_sliding_window_caches_only_visible_keys(
+def test_copies_of_prefix_keys_are_bounded_and_a_sliding_window_caches_only_visible_keys(
     window, calls, kept, monkeypatch
 ):
     (attend, store), copied = read_cached_prefix(PORTABLE, AttentionOptions(0.3, window), readers=100), []
@@ -183,7 +183,9 @@ def test_key_copies_are_bounded_and_a_sliding_window_caches_only_visible_keys(
     ("kernel", "window", "copies"),
     [(PORTABLE, None, 0), (VARLEN, 500, 0), (VARLEN, 500, 1000), (VARLEN, None, 0)],
 )
-def test_the_gradients_of_many_readers_add_up_in_fp32(kernel, window, copies, monkeypatch):
+def test_a_cached_prefix_accumulates_gradients_from_many_sequences_in_fp32(
+    kernel, window, copies, monkeypatch
+):
     monkeypatch.setattr(segment_attention, "MAX_KEY_COPIES", copies)
     sums = []
     for readers in (1, 300):  # past 256, bf16 can no longer add one more of the same
@@ -200,7 +202,9 @@ def test_the_gradients_of_many_readers_add_up_in_fp32(kernel, window, copies, mo
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_flash_equals_attention_over_each_whole_sequence_however_prefixes_are_divided(seed, monkeypatch):
+def test_flash_attention_matches_the_reference_whether_prefixes_are_copied_or_read_in_place(
+    seed, monkeypatch
+):
     monkeypatch.setattr(varlen_attention, "COST_PER_QUERY", [0.01, 0.3, 1][seed % 3])
     monkeypatch.setattr(varlen_attention, "COST_PER_CALL", 1)
     segments = [each for each in Layout("shared_prefix")(random_trie(seed)).segments if each.span]
@@ -215,7 +219,7 @@ def test_flash_equals_attention_over_each_whole_sequence_however_prefixes_are_di
     torch.testing.assert_close(gradients, torch.autograd.grad(expected, states, grad_output))
 
 
-def test_flash_reads_a_long_prefix_in_place_once_for_all_its_readers(monkeypatch):
+def test_flash_attention_reads_a_long_cached_prefix_once_and_without_copying_it(monkeypatch):
     calls = []
 
     def recording(card, query, key, *rest, forward=flash.forward, **options):
@@ -230,7 +234,7 @@ def test_flash_reads_a_long_prefix_in_place_once_for_all_its_readers(monkeypatch
     assert calls == [(200, 200, states[1].data_ptr()), (200, 1000, store[0][None, "key"].tensor.data_ptr())]
 
 
-def test_each_layer_has_its_own_cache_entry_and_shared_keys_are_cached_once():
+def test_each_layer_has_its_own_cache_entry_unless_it_reuses_another_layers_keys_and_values():
     store, modules = {}, [nn.Module() for _ in range(3)]
     attend = SegmentAttention([Segment(range(4), ())], CPU, CPU_FLASH, PrefixCache({}, {0: range(4)}, store))
     shared = random_qkv(4)
@@ -243,7 +247,7 @@ def test_each_layer_has_its_own_cache_entry_and_shared_keys_are_cached_once():
 @pytest.mark.parametrize(
     "extra", [{"position_bias": torch.zeros(2)}, {"dropout": 0.1}, {"attention_mask": torch.zeros(1)}]
 )
-def test_attention_refuses_what_it_does_not_implement(extra):
+def test_attention_raises_on_arguments_that_it_does_not_implement(extra):
     states = torch.zeros(3, 1, 2, 1, 4)
     with pytest.raises(Unsupported, match=next(iter(extra))):
         attention_forward(nn.Module(), *states, padless=lambda *_: None, **extra)

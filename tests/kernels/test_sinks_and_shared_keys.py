@@ -18,7 +18,7 @@ from tests.tiny import tiny_model
 
 
 @pytest.mark.parametrize("name", ["sinks", "shared_keys"])
-def test_random_tries_equal_the_oracle_at_any_budget(name):
+def test_random_prefix_trees_match_the_reference_loss_at_any_token_budget(name):
     model = tiny_model(name)
     policy = learner(model)
     assert policy.layout.name == "shared_prefix"
@@ -37,7 +37,7 @@ def test_the_loaded_reference_model_applies_its_attention_sinks(tmp_path):
     torch.testing.assert_close(loaded(ids).logits, model(ids).logits)  # SDPA would drop them
 
 
-def test_the_decoder_caches_shared_keys_once():
+def test_generation_caches_keys_and_values_shared_between_layers_only_once():
     source = engine(tiny_model("shared_keys"))
     cache = source.decoder.make(source.weights.module, Workload(1, 10), 2**20).kv_cache
     pages, _, page_size, _ = cache.layers[0].keys.shape
@@ -47,7 +47,7 @@ def test_the_decoder_caches_shared_keys_once():
     )  # two heads' keys and values, in two layers
 
 
-def test_shared_keys_do_not_outlive_a_checkpointed_update():
+def test_kv_shared_between_layers_is_freed_after_an_update_with_gradient_checkpointing():
     """The keys are an argument of every block, so a leftover graph would form a reference cycle."""
     policy, batch, keys = learner(tiny_model("shared_keys"), plan=20), random_trie(0), []
     apply_activation_checkpointing(policy.weights.module)

@@ -14,7 +14,7 @@ from tests.layout.strategies import batches
 
 @settings(max_examples=200, derandomize=True, deadline=None)
 @given(batches(), st.sampled_from(LAYOUTS), st.booleans(), st.data())
-def test_laying_out_and_restoring_returns_each_response(batch, name, pad_left, data):
+def test_building_model_inputs_and_restoring_rows_round_trips_each_response(batch, name, pad_left, data):
     rows = data.draw(st.lists(st.sampled_from(range(len(batch))), min_size=1, unique=True))
     microbatch = batch.select(rows)
     inputs = Layout(name, 0, pad_left)(microbatch)
@@ -41,12 +41,12 @@ def test_laying_out_and_restoring_returns_each_response(batch, name, pad_left, d
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
-def test_an_eos_that_is_also_the_pad_is_a_target(name):
+def test_an_eos_token_with_the_pad_tokens_id_is_still_trained_on(name):
     inputs = Layout(name, pad_id=0)(Batch.of([[sequence([9], [5, 6, 0])], [sequence([8] * 6, [7])]]))
     assert inputs.targets[inputs.output_index].tolist() == [5, 6, 0, 7]
 
 
-def test_a_loss_mask_changes_no_length():
+def test_a_loss_mask_does_not_change_the_response_lengths():
     masks = ([0, 0, 1], [1, 0, 1], [0, 0, 0])
     batch = Batch.of([[sequence([1], [2, 3, 4], mask) for mask in masks], [sequence([1], [2] * 4)]])
     assert batch.response_lengths.tolist() == [3, 3, 3, 4]
@@ -60,14 +60,14 @@ def test_a_response_tokens_output_comes_from_the_position_before_it():
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
-def test_an_empty_microbatch_is_refused(name):
+def test_an_empty_microbatch_raises(name):
     empty = awkward_batch().select([])
-    with pytest.raises(ValueError, match="empty microbatch"):
+    with pytest.raises(ValueError, match="no sequences"):
         Layout(name)(empty)
-    with pytest.raises(ValueError, match="empty microbatch"):
+    with pytest.raises(ValueError, match="is empty"):
         restore_rows(torch.zeros(0), empty, [])
 
 
-def test_outputs_of_the_wrong_rank_are_refused():
-    with pytest.raises(ValueError, match=r"one output per response token, \(2,\), not \(1, 2\)"):
+def test_restore_rows_raises_on_outputs_that_are_not_1d():
+    with pytest.raises(ValueError, match=r"one output per response token, so shape \(2,\), not \(1, 2\)"):
         restore_rows(torch.zeros(1, 2), Batch.of([[sequence([1], [2, 3])]]), [0])

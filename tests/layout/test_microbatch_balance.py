@@ -86,7 +86,7 @@ def greedy(monkeypatch):
 
 @pytest.mark.parametrize("budget", [4864, 7024, 8192])
 @pytest.mark.parametrize("shape", ["sft", "grpo", "dpo", "few-shot"])
-def test_passes_are_balanced_and_few_and_prefixes_stay_shared(shape, budget, greedy):
+def test_microbatches_are_balanced_across_ranks_and_few_and_still_share_prefixes(shape, budget, greedy):
     batch = random_batch(**SHAPES[shape])
     plan = planner(budget).plan(batch)
     assert costs(plan).max(axis=0).sum() < 1.02 * costs(plan).sum(axis=1).mean()
@@ -105,7 +105,7 @@ def test_passes_are_balanced_and_few_and_prefixes_stay_shared(shape, budget, gre
 
 
 @pytest.mark.parametrize(("ranks", "layout"), [(2, "shared_prefix"), (8, "packed"), (64, "shared_prefix")])
-def test_passes_are_balanced_on_any_number_of_ranks(ranks, layout):
+def test_microbatches_are_balanced_on_any_number_of_ranks(ranks, layout):
     plan = planner(8192, ranks, layout).plan(random_batch(**SHAPES["sft"] | {"prompts": 20 * ranks}))
     assert costs(plan).max(axis=0).sum() < 1.01 * costs(plan).sum(axis=1).mean()
 
@@ -121,7 +121,7 @@ def test_with_cached_prefixes_balancing_is_no_slower_than_greedy_packing_and_cac
     assert 0 < peak_cached_tokens(plan) <= peak_cached_tokens(before)
 
 
-def test_another_models_plan_is_balanced_and_keeps_each_sequence_on_its_rank():
+def test_replanning_for_another_model_is_balanced_and_keeps_each_sequence_on_its_rank():
     plan = planner(4864).plan(random_batch(**SHAPES["grpo"]))
     other = plan.for_planner(planner(8192))
     assert seq_ids_by_rank(other) == seq_ids_by_rank(plan)
@@ -131,6 +131,6 @@ def test_another_models_plan_is_balanced_and_keeps_each_sequence_on_its_rank():
 @pytest.mark.parametrize(
     "change", [{"ranks": 1}, {"layout": "per_microbatch"}, {"sort": False}, {"max_tokens": None, "size": 4}]
 )
-def test_one_rank_padded_rows_and_a_chosen_order_or_size_are_not_regrouped(change, greedy):
+def test_microbatches_are_not_rebalanced_with_one_rank_or_padding_or_a_fixed_order_or_size(change, greedy):
     batch, chosen = random_batch(**SHAPES["sft"]), replace(planner(4864), **change)
     assert np.array_equal(costs(chosen.plan(batch)), costs(greedy(chosen, batch)))

@@ -77,7 +77,9 @@ def simulate_passes(passes, batch):
 
 @settings(max_examples=400, derandomize=True, deadline=None)
 @given(st.one_of(batches(), episodes(), trunks()), planners, st.randoms(use_true_random=True))
-def test_a_plan_predicts_each_token_once_from_its_own_context_and_within_the_limits(batch, planner, random):
+def test_every_plan_predicts_each_token_once_with_the_right_context_and_within_the_size_limits(
+    batch, planner, random
+):
     unit = 2 if batch.paired else 1
     kept = [row + i for row in range(0, len(batch), unit) if random.random() < 0.8 for i in range(unit)]
     plan = planner.plan(batch, kept)
@@ -123,7 +125,9 @@ def test_a_plan_predicts_each_token_once_from_its_own_context_and_within_the_lim
 
 @settings(max_examples=100, derandomize=True, deadline=None)
 @given(batches(), st.integers(1, 200))
-def test_each_layout_computes_no_more_than_the_one_before(batch, budget):
+def test_computed_tokens_never_increase_from_global_padding_to_per_microbatch_to_packed_to_shared(
+    batch, budget
+):
     computed = [PaddingStats.from_plan(Planner(layout, budget).plan(batch)).computed for layout in LAYOUTS]
     assert computed == sorted(computed, reverse=True)
 
@@ -137,19 +141,19 @@ def test_sequences_just_under_the_budget_get_a_microbatch_each(layout):
     assert len(Planner(layout, 8).plan(distinct([7] * 8)).passes[0]) == 8
 
 
-def test_a_dense_microbatch_costs_rows_times_width():
+def test_a_padded_microbatch_counts_rows_times_width_against_the_token_budget():
     batch = distinct([10, 2, 2, 2])
     assert members(Planner("per_microbatch", 20).plan(batch)) == [[0, 1], [2, 3]]
     assert members(Planner("packed", 20).plan(batch)) == [[0, 1, 2, 3]]
 
 
-def test_without_sort_a_fixed_size_cuts_in_the_batch_order():
+def test_fixed_size_microbatches_keep_the_batch_order_if_sorting_is_off():
     batch = distinct([2, 9, 3, 8])
     assert members(Planner("per_microbatch", size=2, sort=False).plan(batch)) == [[0, 1], [2, 3]]
     assert members(Planner("per_microbatch", size=2).plan(batch)) == [[1, 3], [2, 0]]
 
 
-def test_a_group_stays_together_if_it_fits_and_a_common_prefix_is_computed_once():
+def test_samples_of_one_prompt_share_a_microbatch_if_they_fit_and_a_common_prefix_is_computed_once():
     shots = list(range(100, 150))
     batch = Batch.of(
         [sequence([*shots, *[group] * 10], [sample] * 5) for sample in range(4)] for group in range(3)
@@ -165,7 +169,7 @@ def test_a_group_stays_together_if_it_fits_and_a_common_prefix_is_computed_once(
     ("common", "own", "shares"),
     [(5, 200, False), (20, 200, True), (150, 1000, True), (3000, 300, True), (200, 13000, False)],
 )
-def test_on_a_gpu_a_prefix_is_shared_only_if_that_outweighs_the_key_copies(common, own, shares):
+def test_on_a_gpu_a_prefix_is_shared_only_if_that_saves_more_than_copying_kv_costs(common, own, shares):
     batch = Batch.of([sequence([0] * common, [row + 1] * own)] for row in range(8))
     on_cpu, on_gpu = (Planner("shared_prefix", 10**6, sharing_costs=gpu).plan(batch) for gpu in (False, True))
     assert PaddingStats.from_plan(on_cpu).computed == common + 8 * own
@@ -218,7 +222,7 @@ def agents():
 
 @pytest.mark.parametrize("on_gpu", [False, True])
 @pytest.mark.parametrize("work", [lambda: documents(4000, 300), lambda: documents(16000, 500), agents])
-def test_long_prompts_are_computed_once_at_any_budget(work, on_gpu):
+def test_long_prompts_are_computed_once_at_any_token_budget(work, on_gpu):
     batch = work()
     for budget in (512, 4096, 16384):
         padding = PaddingStats.from_plan(Planner("shared_prefix", budget, sharing_costs=on_gpu).plan(batch))
@@ -227,13 +231,13 @@ def test_long_prompts_are_computed_once_at_any_budget(work, on_gpu):
     assert PaddingStats.from_plan(Planner("shared_prefix", padding.distinct + 100).plan(batch)).repeated == 0
 
 
-def test_only_the_part_of_a_document_that_does_not_fit_beside_its_replies_runs_twice():
+def test_only_the_prompt_tokens_that_do_not_fit_in_one_microbatch_with_the_replies_run_twice():
     padding = PaddingStats.from_plan(Planner("shared_prefix", 4096).plan(documents(4000, 300)))
     assert (padding.computed, padding.repeated) == (4 * 6400, 4 * (6400 - 4096))
     assert padding.work_per_token == pytest.approx(1.12)
 
 
-def test_on_several_ranks_a_prefix_of_all_sequences_gets_its_own_pass():
+def test_on_several_ranks_a_prefix_common_to_all_sequences_gets_its_own_microbatch():
     rng = np.random.default_rng(0)
     system, document = draw(rng, 1500), draw(rng, 3000)
     prompts = [[*system, 1, *document]] * 20 + [[*system, 0], [*system, 2]] * 2
@@ -254,7 +258,9 @@ def extending(rows, step, reply):
 
 @pytest.mark.parametrize("budget", [64, 512, 1900])
 @pytest.mark.parametrize("reply", [0, 4, 100])
-def test_rows_that_extend_each_other_cost_at_most_one_extra_forward_in_full_passes(reply, budget):
+def test_rows_that_are_prefixes_of_each_other_cost_at_most_one_extra_forward_and_fill_microbatches(
+    reply, budget
+):
     plan = Planner("shared_prefix", budget).plan(extending(500, 4, reply))
     padding = PaddingStats.from_plan(plan)
     assert padding.work_per_token <= 4 / 3 and padding.computed <= 1.02 * padding.distinct
@@ -262,7 +268,7 @@ def test_rows_that_extend_each_other_cost_at_most_one_extra_forward_in_full_pass
 
 
 @pytest.mark.parametrize("limits", [{}, {"across_passes": False}, {"ranks": 2}], ids=str)
-def test_planning_visits_rows_that_extend_each_other_only_a_few_times(limits, monkeypatch):
+def test_planning_is_not_quadratic_in_rows_that_are_prefixes_of_each_other(limits, monkeypatch):
     visits, walk = [], PrefixTrie.walk
     monkeypatch.setattr(
         PrefixTrie, "walk", lambda self, seq_ids: visits.extend(seq_ids) or walk(self, seq_ids)
@@ -288,7 +294,7 @@ def test_the_prefix_cache_grows_with_sequence_length_and_not_with_batch_size(ran
         assert 2000 <= np.cumsum(changes).max() <= most * 2000
 
 
-def test_ranks_run_their_prefix_microbatches_together():
+def test_ranks_fill_their_prefix_caches_at_the_same_time():
     rng = np.random.default_rng(0)
     batch = Batch.of([sequence([0], draw(rng, rng.integers(500, 4000)))] for _ in range(64))
     passes = Planner("shared_prefix", 512, ranks=8).plan(batch).passes
@@ -308,7 +314,7 @@ def test_questions_on_one_document_stay_on_one_rank():
     assert padding.computed == padding.distinct
 
 
-def test_without_sort_no_prefix_stays_cached_from_one_row_to_the_next():
+def test_no_prefix_stays_cached_from_one_row_to_the_next_if_sorting_is_off():
     passes = Planner("shared_prefix", 4096, sort=False).plan(questions(3)).passes[0]
     assert [each.backward for each in passes] == [False, True, True] * 24
 

@@ -79,7 +79,7 @@ HONEST = {
 
 @pytest.mark.parametrize("plan", ["one", "single"])
 @pytest.mark.parametrize("name", NOT_SUMS | PADDED)
-def test_a_loss_that_is_no_sum_never_reaches_the_weights(name, plan):
+def test_a_non_additive_loss_raises_before_the_optimizer_step(name, plan):
     learner = policy(plan)
     with pytest.raises(
         UserError, match="changes with the padding" if name in PADDED else "not a sum over its"
@@ -90,17 +90,17 @@ def test_a_loss_that_is_no_sum_never_reaches_the_weights(name, plan):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("name", HONEST)
-def test_a_sum_over_rows_trains(name, dtype):
+def test_a_loss_that_sums_over_rows_passes_the_check_and_trains(name, dtype):
     assert update(policy("budget", dtype), HONEST[name]).metrics["grad_norm"] > 0
 
 
 @pytest.mark.parametrize("name", ["mean over rows", "maximum", "mean over the width"])
-def test_one_unpadded_row_is_enough_to_refuse_a_loss(name):
+def test_a_non_additive_loss_is_detected_even_in_a_batch_of_one_unpadded_row(name):
     with pytest.raises(UserError, match="was not applied"):
         update(policy(), (NOT_SUMS | PADDED)[name], Batch.of([[sequence([1, 2], [3, 4, 5])]]))
 
 
-def test_a_column_may_hold_an_index_into_each_row():
+def test_a_loss_that_takes_a_token_index_for_each_row_passes_the_check():
     def first_token(logprobs, place, length):
         return Loss(-(logprobs.gather(1, place[:, None])[:, 0] / length).sum())
 
@@ -109,7 +109,7 @@ def test_a_column_may_hold_an_index_into_each_row():
     assert result.metrics["grad_norm"] > 0
 
 
-def test_a_first_update_without_advantages_does_not_hide_a_mean():
+def test_a_loss_that_takes_a_mean_is_detected_even_if_the_first_advantages_are_all_zero():
     def formula(p, w, a, mask, ref):
         return -(p * a)[mask].mean() + (w * k3(ref - p)).sum()
 
@@ -120,7 +120,7 @@ def test_a_first_update_without_advantages_does_not_hide_a_mean():
         update(learner, formula)
 
 
-def test_a_loss_that_needs_other_rows_is_refused():
+def test_a_loss_that_depends_on_other_rows_raises():
     with pytest.raises(UserError, match="fails when it is given 1 of the rows"):
         update(policy(), lambda p, w, a, mask, ref: (p.sum(-1).view(-1, 4).softmax(-1) * a.view(-1, 4)).sum())
     twice, own = awkward_batch().select([*range(12)] * 2), ADVANTAGES.repeat(2)  # which is not a column
@@ -132,7 +132,7 @@ def test_a_loss_that_needs_other_rows_is_refused():
         policy().update(batch, partial(dpo_loss, cfg=DPOLossConfig()), **columns)
 
 
-def test_later_updates_call_the_loss_once_a_microbatch_and_the_check_draws_no_random_number():
+def test_the_loss_is_checked_only_in_its_first_update_and_the_check_leaves_the_rng_state_unchanged():
     learner, batch, calls, states = policy(), awkward_batch(), [], []
 
     def noisy(logprobs, scale, weights):
@@ -148,7 +148,7 @@ def test_later_updates_call_the_loss_once_a_microbatch_and_the_check_draws_no_ra
 
 
 @pytest.mark.parametrize("name", ["sigmoid", "ipo", "gspo"])
-def test_rounding_in_long_rows_passes_the_check(name):
+def test_rounding_errors_in_long_rows_do_not_fail_the_additivity_check(name):
     torch.manual_seed(0)
     mask = torch.arange(8000) >= torch.randint(4000, (8, 1))
     logprobs = -6 * torch.rand(8, 8000) * mask
@@ -164,12 +164,12 @@ def test_rounding_in_long_rows_passes_the_check(name):
     ("loss", "found"),
     [(torch.sum, r"not a tensor of shape \[\]"), (Loss, r"not Loss\(a tensor of shape \[12, 12\]\)")],
 )
-def test_a_loss_that_returns_the_wrong_type_is_refused(loss, found):
+def test_a_loss_that_returns_the_wrong_type_raises(loss, found):
     with pytest.raises(UserError, match=found):
         policy().update(awkward_batch(), loss)
 
 
-def test_prompts_alone_are_neither_trained_on_nor_scored():
+def test_update_and_score_raise_on_a_batch_of_prompts_without_responses():
     batch = Batch.of_examples(examples_of([[1, 2], [3]]))
     with pytest.raises(UserError, match='reads="replies"'):
         policy().update(

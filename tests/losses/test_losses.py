@@ -29,7 +29,7 @@ def test_advantages_are_relative_to_their_group():
     assert group_advantages(rewards, scale_by_std=False).tolist() == [-1, 0, 1, -4, 0, 4]
 
 
-def test_gspo_at_ratio_one_weighs_sequences_alike():
+def test_gspo_weighs_long_and_short_sequences_equally_when_the_ratio_is_one():
     cfg, weights = PolicyLossConfig(ratio="sequence"), token_weights(MASK, "sequence_mean")
     loss = policy_loss(torch.zeros(2, 3), cfg, weights, torch.tensor([1.0, -1.0]))
     assert loss.total == pytest.approx(0, abs=1e-7)
@@ -48,18 +48,18 @@ def test_gspo_keeps_each_tokens_own_advantage():
 
 
 @pytest.mark.parametrize("reduction", ["token_mean", "sequence_mean"])
-def test_each_of_four_updates_has_its_own_denominator(reduction):
+def test_token_weights_sum_to_one_within_each_minibatch(reduction):
     mask = torch.arange(5) >= torch.tensor([0, 4, 2, 3, 1, 1, 4, 0])[:, None]
     assert [token_weights(part, reduction).sum().item() for part in mask.chunk(4)] == pytest.approx([1.0] * 4)
 
 
-def test_the_constant_length_is_not_the_width():
+def test_constant_length_weights_do_not_depend_on_the_padded_width():
     wider = torch.nn.functional.pad(MASK, (5, 0))
     for mask in (MASK, wider):
         assert token_weights(mask, "constant_length", 10).sum() == pytest.approx(4 / 20)
 
 
-def test_junk_outside_the_mask_reaches_neither_loss_nor_gradient():
+def test_values_outside_the_mask_affect_neither_loss_nor_gradient():
     logprobs, junk = torch.zeros(2, 3, requires_grad=True), torch.where(MASK, 0.0, -1e9)
     cfg = PolicyLossConfig(beta=0.1, importance_cap=2.0)
     loss = policy_loss(logprobs, cfg, token_weights(MASK), torch.ones(2), junk, -junk, 2 * junk).total
@@ -84,7 +84,7 @@ def test_gae_equals_its_definition():
         assert advantages[row, MASK[row]].tolist() == pytest.approx(expected, abs=1e-6)
 
 
-def test_episodes_that_all_lack_room_for_a_reply_have_no_token_to_reward():
+def test_token_rewards_is_empty_if_no_episode_has_a_response_token():
     assert token_rewards(torch.ones(2), torch.zeros(2, 0), 0.1).shape == (2, 0)
 
 

@@ -40,7 +40,7 @@ def padless(setting, *arguments, folder, fails=True):
     [(OLD_DRIVER, "driver on your system is too old"), (WINDOWS, "WSL 2")],
     ids=["old driver", "Windows"],
 )
-def test_an_unusable_machine_is_a_short_error(command, setting, words, tmp_path, monkeypatch):
+def test_an_unusable_os_or_gpu_gives_a_short_error_message(command, setting, words, tmp_path, monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     errors = padless(setting, *command.split(), folder=tmp_path).stderr
     assert words in errors and len(errors.splitlines()) <= 2
@@ -55,7 +55,7 @@ def test_help_and_cpu_runs_still_work_under_an_old_driver(model_folder, tmp_path
     assert "device     cpu" in padless(OLD_DRIVER, "sft", *smoke, folder=tmp_path, fails=False).stdout
 
 
-def test_a_card_that_torch_does_not_even_count_is_found_by_its_device_file(tmp_path, monkeypatch):
+def test_a_gpu_that_torch_cannot_see_is_detected_by_its_device_file(tmp_path, monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr(device, "DEVICE_FILES", tmp_path)
     (tmp_path / "nvidiactl").touch()  # a driver alone is no card
@@ -67,7 +67,7 @@ def test_a_card_that_torch_does_not_even_count_is_found_by_its_device_file(tmp_p
         device.wants_gpu()
 
 
-def test_a_card_that_the_build_has_no_kernels_for_is_named(monkeypatch):
+def test_a_gpu_that_the_torch_build_has_no_kernels_for_raises_with_advice(monkeypatch):
     def on_a_v100(*_, **__):
         raise RuntimeError("CUDA error: no kernel image is available for execution on the device\nAdvice.")
 

@@ -1,4 +1,4 @@
-"""The numerical core: attention and recurrences over packed rows, the prefix cache, and the fused head.
+"""The numerical core: attention and recurrent layers on packed rows, the prefix cache, and the fused LM head.
 
 A packed row holds several sequences end to end, with a shared prefix stored once. The tokens that a sequence
 adds to the row are its *segment*, and the spans that hold its earlier tokens are the segment's *ancestors*.

@@ -1,12 +1,13 @@
 """The attention function that padless registers with transformers, and what all attention kernels share.
 
-The registered function computes nothing itself. Each forward pass passes an `AttentionFn` in the `padless`
+The registered function computes nothing itself. The model is called with an `AttentionFn` in the `padless`
 keyword, transformers hands that down to every attention layer, and the registered function calls it.
 
-A flash kernel attends to one set of keys at a time, and the results are merged by the log-sum-exp of each
-query's scores. Given the merged output and log-sum-exp, the kernel's backward pass on one set of keys yields
-exactly that set's part of the gradient. An attention sink is one more score with a value of zero, so it is
-merged in the same way, and kernels need not know about sinks.
+A query's keys may lie in several places, such as a shared prefix and its own sequence. A flash kernel attends
+to one such set at a time, and the results are merged by the log-sum-exp of each query's scores. Given the
+merged output and log-sum-exp, the kernel's backward pass on one set of keys yields exactly that set's part of
+the gradient. An attention sink is one more score with a value of zero, so it is merged in the same way, and
+kernels need not know about sinks.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,7 +18,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from padless.errors import first_line
-from padless.kernels.block_forward import ATTENTION_KEY, current_run
+from padless.kernels.block_forward import ATTENTION_KEY, current_context
 from padless.kernels.opaque_op import call_eagerly, shape_only
 from padless.layout.microbatch import Segment
 
@@ -63,7 +64,7 @@ class AttentionOptions(NamedTuple):
 
     @property
     def kind(self) -> "AttentionOptions":
-        """These options without the sinks and the module, so that those of different layers can be equal."""
+        """The scale, window and softcap alone, for comparing the options of different layers."""
         return AttentionOptions(self.scale, self.window, self.softcap)
 
 
@@ -171,17 +172,20 @@ def attention_forward(
 def _attend_eagerly(
     module: nn.Module, inputs: list[Tensor], scale: float, window: int | None, softcap: float | None
 ) -> list[Tensor]:
-    """Run a compiled block's attention. `inputs` are q, k, v as `[rows, tokens, heads, dim]`, and sinks."""
-    run, sinks = current_run.get(), inputs[3] if len(inputs) > 3 else None
-    assert run
+    """Run attention in eager mode, on behalf of a compiled transformer block.
+
+    `inputs` are the queries, keys and values as `[rows, tokens, heads, dim]`, and then any attention sinks.
+    """
+    context, sinks = current_context.get(), inputs[3] if len(inputs) > 3 else None
+    assert context
     query, key, value = (states.transpose(1, 2) for states in inputs[:3])
-    return [run.attention_fn(query, key, value, AttentionOptions(scale, window, softcap, sinks, module))]
+    return [context.attention_fn(query, key, value, AttentionOptions(scale, window, softcap, sinks, module))]
 
 
 def group_segments(segments: list[Segment], max_keys: int) -> list[list[Segment]]:
-    """Group neighbouring segments so that each group attends to at most `max_keys` keys, copies included.
+    """Group adjacent sequences of a packed row so that each group has at most `max_keys` attention keys.
 
-    A segment that needs more than that forms a group of its own.
+    A shared prefix counts once for each sequence that reads it. A longer sequence forms a group of its own.
     """
     groups: list[list[Segment]] = []
     num_keys = 0
@@ -200,22 +204,22 @@ def concat(tensors: Sequence[Tensor], dim: int) -> Tensor:
 
 
 def split_keys_and_values(tensors: Sequence[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
-    """Split an autograd function's flat arguments, which are tensors of keys and then as many of values."""
+    """Split the flat list `[*key_tensors, *value_tensors]` into its two halves."""
     return tensors[: len(tensors) // 2], tensors[len(tensors) // 2 :]
 
 
 def merge_logsumexp_(logsumexp: Tensor, part_logsumexp: Tensor) -> None:
-    """Extend `logsumexp` in place to cover the scores whose log-sum-exp is `part_logsumexp`."""
+    """Set `logsumexp` to `logaddexp(logsumexp, part_logsumexp)`, to include more attention scores in it."""
     logsumexp.copy_(torch.logaddexp(logsumexp, part_logsumexp))
 
 
 def merge_sinks_(output: Tensor, logsumexp: Tensor, sinks: Tensor) -> None:
-    """Merge `[heads]` sinks into a `[tokens, heads, dim]` output and its fp32 log-sum-exp, in place."""
+    """Apply `[heads]` attention sinks to a `[tokens, heads, dim]` output and its log-sum-exp, in place."""
     output.mul_((logsumexp - sinks.float()).sigmoid_()[..., None])
     merge_logsumexp_(logsumexp, sinks.float())
 
 
 def sinks_backward(grad_output: Tensor, output: Tensor, logsumexp: Tensor, sinks: Tensor) -> Tensor:
-    """Return the `[heads]` gradient of the sinks, from the output and log-sum-exp after `merge_sinks_`."""
+    """Return the `[heads]` gradient of the attention sinks. `output` and `logsumexp` must include them."""
     probabilities = (sinks.float() - logsumexp).exp_()
     return -(probabilities * (grad_output.float() * output).sum(-1)).sum(0)

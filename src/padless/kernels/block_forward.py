@@ -20,22 +20,25 @@ ATTENTION_KEY, RECURRENCE_KEY = "padless", "padless_recurrence"
 
 @dataclass
 class BlockSettings:
-    """What the installed `forward` needs to know about its block, which has it as `padless_settings`."""
+    """A transformer block's index, and whether it is checkpointed. Stored as `block.padless_settings`."""
 
     index: int  # among the model's blocks
     checkpointed: bool = False
 
 
 class CompiledPass(NamedTuple):
-    """Tells the blocks that the current forward pass of the model runs compiled."""
+    """The compiled function that the transformer blocks should run in the model's current forward pass."""
 
     forward: Callable[..., Any]  # takes the block, and then the block's arguments
     needs_gradient: bool  # grad mode cannot tell, since compiled scoring runs with gradients enabled
 
 
 @dataclass
-class BlockRun:
-    """The state of one call of a block's `forward`. Recomputation under checkpointing is a new call."""
+class BlockContext:
+    """What attention and recurrent layers need to know during one call of their transformer block.
+
+    Recomputation under gradient checkpointing is a new call, and gets a new context.
+    """
 
     block: Any
     attention_fn: Any  # an `AttentionFn`, or None under transformers' own attention
@@ -45,7 +48,7 @@ class BlockRun:
 
 
 compiled_pass: ContextVar[CompiledPass | None] = ContextVar("compiled_pass", default=None)
-current_run: ContextVar[BlockRun | None] = ContextVar("current_run", default=None)
+current_context: ContextVar[BlockContext | None] = ContextVar("current_context", default=None)
 
 
 @contextmanager
@@ -58,13 +61,14 @@ def set_context_var(variable: ContextVar[T], value: T) -> Iterator[None]:
 
 
 def install_block_forward(block: nn.Module, index: int) -> None:
-    """Replace the `forward` of a model's block number `index` with padless's."""
-    # Hooks would not run again under checkpointing. A bound method is also rebound by `copy.deepcopy`.
+    """Replace the `forward` of transformer block `index` with one that can checkpoint and compile it."""
+    # Replace `forward`, because hooks would not run again in gradient checkpointing's recomputation. As a
+    # bound method, it follows the block through `copy.deepcopy`.
     vars(block).update(padless_settings=BlockSettings(index), forward=MethodType(_forward, block))
 
 
 def enable_checkpointing(block: Any) -> None:
-    """Make a block recompute its activations in the backward pass. It must have padless's `forward`."""
+    """Make a block recompute its activations in the backward pass. Call `install_block_forward` first."""
     block.padless_settings.checkpointed = True
 
 
@@ -74,9 +78,9 @@ def original_forward(block: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def copy_mappings(kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Return a block's keyword arguments with a shallow copy of each mapping among them.
+    """Return a block's keyword arguments with a shallow copy of each dict-like value among them.
 
-    A block may write into a mapping that it is given, as Gemma 4's blocks do with the keys that they share.
+    A block may write into such a dict: Gemma 4's blocks store attention keys there for later layers to reuse.
     """
     return {
         name: copy.copy(value) if isinstance(value, MutableMapping) else value
@@ -91,7 +95,8 @@ def _forward(block: Any, *args: Any, **kwargs: Any) -> Any:
     needs_gradient = compiled.needs_gradient if compiled else torch.is_grad_enabled()
     if not (block.padless_settings.checkpointed and needs_gradient):
         return _run_block(block, compiled, *args, **kwargs)
-    # The recomputation must see the mappings as the first call found them, or it would get another graph.
+    # A block may write into dict arguments. Its recomputation must get them as they were before the first
+    # call, or it would build a different autograd graph.
     first_call, recomputation = iter([kwargs]), copy_mappings(kwargs)
 
     def run(*args: Any) -> Any:
@@ -102,6 +107,6 @@ def _forward(block: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _run_block(block: Any, compiled: CompiledPass | None, /, *args: Any, **kwargs: Any) -> Any:
     forward, needs_gradient = compiled or (original_forward, torch.is_grad_enabled())
-    run = BlockRun(block, kwargs.get(ATTENTION_KEY), kwargs.pop(RECURRENCE_KEY, None), needs_gradient)
-    with set_context_var(current_run, run):
+    context = BlockContext(block, kwargs.get(ATTENTION_KEY), kwargs.pop(RECURRENCE_KEY, None), needs_gradient)
+    with set_context_var(current_context, context):
         return forward(block, *args, **kwargs)

@@ -22,21 +22,28 @@ from padless.parallel.device import value_for_device
 CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**28}  # logits in one matmul
 BLOCK_LOGITS = {"cpu": 2**19, "cuda": 2**26}  # logits in one block of eager fp32 work, to fit a CPU's cache
 
-# A value for each position, `[p]`, and a function that returns its `[p, V]` gradient w.r.t. the logits.
+# A `[positions]` value, and a function that returns its gradient with respect to the logits.
 FormulaResult = tuple[Tensor, Callable[[], Tensor]]
-# Takes fp32 `[p, V]` log-probs, which it may overwrite, and the targets of those positions.
+# Reduces fp32 `[positions, vocabulary]` log-probs, which it may overwrite, given those positions' targets.
 Formula = Callable[[Tensor, Tensor], FormulaResult]
 
 
 class LogitsFn(NamedTuple):
-    """Reduces each position's logits to one number, by a formula and that position's target."""
+    """Specifies how each position's logits are reduced to one number, such as its target's log-prob.
+
+    `formula` computes that number from the position's log-probs and its target.
+    """
 
     formula: Formula
     targets: Callable[[slice], Tensor]  # returns the targets of a chunk of positions
 
 
 def target_logprob(logprobs: Tensor, targets: Tensor) -> FormulaResult:
-    """The `Formula` that picks each position's log-prob of its target. `targets` are `[p, 1]` token ids."""
+    """Return each position's log-prob of its target token, and a function for its gradient.
+
+    `logprobs` is `[positions, vocabulary]` and `targets` is `[positions, 1]` token ids. The gradient is with
+    respect to the logits.
+    """
 
     def grad_fn() -> Tensor:
         if torch.compiler.is_compiling():  # a scatter would not fuse, and the logits would be stored in fp32
@@ -48,7 +55,7 @@ def target_logprob(logprobs: Tensor, targets: Tensor) -> FormulaResult:
 
 
 def make_logprob_fn(targets: Tensor) -> LogitsFn:
-    """Return the `LogitsFn` that gives the log-probs of these `[P]` token ids."""
+    """Return a `LogitsFn` that reduces each position's logits to the log-prob of its token in `targets`."""
     return LogitsFn(target_logprob, lambda chunk: targets[chunk, None])
 
 
@@ -63,14 +70,14 @@ class FusedHead:
 
     @classmethod
     def from_config(cls, config: Any) -> "FusedHead":
-        """Guess the scale and the softcap from a model's config. The self-check then tests the guess."""
+        """Guess the logit scale and softcap from a model's config. A check at start-up tests the guess."""
         scale = getattr(config, "logit_scale", None) or 1.0
         for divisor in ("logits_scaling", "logits_mup_width_multiplier"):
             scale /= getattr(config, divisor, None) or 1.0
         return cls(scale, getattr(config, "final_logit_softcapping", None))
 
     def logits(self, raw_logits: Tensor, temperature: float = 1.0) -> Tensor:
-        """Apply the scale, the softcap and the temperature to the head's `[p, V]` output, in fp32."""
+        """Apply the logit scale, the softcap and the temperature to the LM head's raw output, in fp32."""
         if self.cap:
             return (raw_logits.float() * (self.scale / self.cap)).tanh_().mul_(self.cap / temperature)
         if self.scale == temperature:
@@ -78,7 +85,7 @@ class FusedHead:
         return raw_logits.float() * (self.scale / temperature)
 
     def logprobs(self, linear: nn.Linear, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
-        """Return the fp32 `[P]` log-probs of `[P]` target ids, from `[P, hidden]` states."""
+        """Return the fp32 log-probs of `[positions]` target ids, from `[positions, hidden]` states."""
         return self.reduce(linear, hidden, make_logprob_fn(targets), temperature)
 
     def reduce(
@@ -90,10 +97,11 @@ class FusedHead:
         kernel: Any = None,
         rows: Any = None,
     ) -> Tensor:
-        """Return the fp32 `[P]` values of `logits_fn` on the logits of `[P, hidden]` states, differentiably.
+        """Apply the LM head to `[positions, hidden]` states, and return one fp32 value for each position.
 
-        `kernel` is a compiled replacement for `reduce_logits_in_blocks`. `rows` are the head's `TokenRows`,
-        if `lora.tokens` trains any.
+        `logits_fn` defines the value, which is differentiable. `kernel` is a compiled replacement for
+        `reduce_logits_in_blocks`. `rows` holds the trained rows of the head's weight, if `lora.tokens` is
+        set.
         """
         hidden = hidden.to(linear.weight.dtype)  # Mamba's hidden states stay in fp32
         delta_ids, delta_logits = (rows.ids, F.linear(hidden, rows.delta)) if rows else (None, None)
@@ -110,7 +118,10 @@ def reduce_logits(
     temperature: float,
     needs_grad: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    """Apply a formula to the head's `[p, V]` output. Return `[p]` values and their `[p, V]` gradient."""
+    """Reduce the LM head's `[positions, vocabulary]` output to one value per position, with `formula`.
+
+    Returns those values and, if `needs_grad`, their gradient with respect to `raw_logits`.
+    """
     logits = head.logits(raw_logits, temperature)
     values, grad_fn = formula(logits.log_softmax(-1), targets)
     if not needs_grad:
@@ -126,7 +137,10 @@ def reduce_logits(
 def reduce_logits_in_blocks(
     raw_logits: Tensor, targets: Tensor, *settings: Any
 ) -> tuple[Tensor, Tensor | None]:
-    """Run `reduce_logits` eagerly in blocks, with small temporaries. The gradient overwrites the logits."""
+    """Run `reduce_logits` on a few positions at a time, to keep its fp32 temporaries small.
+
+    The gradient is written over `raw_logits`.
+    """
     size, values = rows_per_chunk(BLOCK_LOGITS, raw_logits.shape[1], raw_logits.device), []
     for block, block_targets in zip(raw_logits.split(size), targets.split(size)):
         block_values, grad = reduce_logits(block, block_targets, *settings)
@@ -137,12 +151,15 @@ def reduce_logits_in_blocks(
 
 
 def rows_per_chunk(max_logits: dict[str, int], vocab_size: int, device: torch.device) -> int:
-    """Return how many positions fit into the number of logits that `max_logits` allows on this device."""
+    """Return how many positions' logits to compute at once, given `max_logits` for each device type."""
     return max(1, value_for_device(max_logits, device) // vocab_size)
 
 
 class _ChunkReducer(NamedTuple):
-    """Computes one chunk's logits and reduces them. Its fields are the arguments that have no gradient."""
+    """Computes the logits of one chunk of positions, and reduces them to one value per position.
+
+    Its fields are the fused head's arguments that need no gradient.
+    """
 
     head: FusedHead
     logits_fn: LogitsFn
@@ -162,10 +179,11 @@ class _ChunkReducer(NamedTuple):
 
 
 class _ChunkedReduction(torch.autograd.Function):
-    """The fused head's forward and backward pass. `inputs` are `hidden, weight, bias, delta_logits`.
+    """The fused LM head's forward and backward pass. `inputs` are `hidden, weight, bias, delta_logits`.
 
-    `delta_logits`, which is `[P, K]` or None, is added to the logits of the tokens `reducer.delta_ids`.
-    `d_x` is the gradient of each position's value with respect to its row of x, before the loss scales it.
+    `delta_logits` is None, or a `[positions, K]` correction to the logits of the K tokens that `lora.tokens`
+    trains. A local named `d_x` holds the gradient of each position's value with respect to that position's x,
+    before it is multiplied by the loss's gradient.
     """
 
     @staticmethod
@@ -174,7 +192,8 @@ class _ChunkedReduction(torch.autograd.Function):
         size = reducer.head.chunk_rows or rows_per_chunk(CHUNK_LOGITS, len(weight), hidden.device)
         ctx.reducer = reducer
         ctx.chunks = [slice(start, start + size) for start in range(0, len(hidden), size)]
-        # The sum over earlier microbatches. It is None in bf16 and under FSDP, which both take it away.
+        # The gradient from earlier microbatches, to add to in place. It is None in bf16 and under FSDP, where
+        # each microbatch's gradient is moved to the fp32 master weights.
         ctx.weight_grad = weight.grad
         ctx.saved_d_logits = {}
         trains_head = any(ctx.needs_input_grad[2:4])
@@ -229,7 +248,7 @@ class _ChunkedReduction(torch.autograd.Function):
 
 
 class UnfusedReduction(torch.autograd.Function):
-    """Applies a `LogitsFn` to full `[P, V]` logits, for a model that cannot use the fused head."""
+    """Reduces full `[positions, vocabulary]` logits to a value per position, without the fused head."""
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, logits_fn: LogitsFn) -> Tensor:

@@ -20,18 +20,25 @@ from padless.kernels.segment_attention import PORTABLE, VARLEN, SegmentAttention
 from padless.kernels.varlen_attention import MAX_HEAD_DIM
 from padless.layout.microbatch import Segment
 
-# Relative errors. bf16's is three times what rounding does to the worst token. fp32's leaves room for TF32.
+# The largest relative error that a kernel may have. In bf16 it is three times the worst token's rounding
+# error. In fp32 it allows for TF32 matmuls.
 TOLERANCE = {torch.float32: 5e-3, torch.bfloat16: 8e-2}
-# Longer than any of the device's kernels' tiles, and a multiple of none.
+# The test sequence's length: more than any attention kernel's tile size on that device, and no multiple of
+# it.
 PROBE_LENGTH = {"cpu": 541, "cuda": 1061}
 PROBE_WINDOW = 150
-SPLIT_AT = 450  # where the probe is split into two passes: within a window of where its segments branch off
+SPLIT_AT = (
+    450  # the test row's cached tokens, which end within a sliding window of where its sequences diverge
+)
 
 
 def check_attention(
     kernel: str, layers: Iterable[AttentionLayer], device: torch.device, dtype: torch.dtype
 ) -> float:
-    """Check an attention kernel for each kind of layer, on a packed row in one pass and split into two."""
+    """Check an attention kernel against the reference formula, and return the largest relative error.
+
+    Each distinct kind of layer runs a packed test row twice: in one call, and in two via the prefix cache.
+    """
     errors, end, kinds = [], PROBE_LENGTH[device.type], probe_layers(layers)
     segments = [  # the second and third branch off the first late, and the last after a short prefix
         Segment(range(end), ()),
@@ -41,12 +48,12 @@ def check_attention(
         Segment(range(end + 143, end + 150), (range(end + 140, end + 142),)),
     ]
     if kernel == VARLEN and all(layer.key_dim > MAX_HEAD_DIM for layer in kinds):
-        raise Unsupported(f"it takes no heads wider than {MAX_HEAD_DIM}")
+        raise Unsupported(f"it does not support a head dimension above {MAX_HEAD_DIM}")
     for layer in kinds:
         if kernel != PORTABLE and layer.options.softcap:
             raise Unsupported("it cannot cap attention scores")
         if kernel != PORTABLE and layer.key_dim != layer.value_dim:
-            raise Unsupported("it needs keys and values of one width")
+            raise Unsupported("it needs keys and values with the same head dimension")
         heads = layer.query_heads, layer.kv_heads, layer.kv_heads
         dims = layer.key_dim, layer.key_dim, layer.value_dim
         shapes = [(1, segments[-1].span.stop, *size) for size in zip(heads, dims)]
@@ -73,7 +80,7 @@ def _attend_in_one_pass(
 def _attend_in_two_passes(
     kernel: str, segments: list[Segment], options: AttentionOptions, *inputs: Tensor
 ) -> Tensor:
-    """Attend in one pass that caches the first `SPLIT_AT` tokens as two spans, and in one for the rest."""
+    """Compute attention in two calls: one caches the first `SPLIT_AT` tokens, and one reads that cache."""
     query, key, value, options = _unpack_inputs(options, *inputs)
     device, width, store = query.device, segments[-1].span.stop - SPLIT_AT, PrefixStore()
     boundary = SPLIT_AT - 40
@@ -96,7 +103,8 @@ def _attend_in_two_passes(
 
     with torch.no_grad():
         attend(first, slice(SPLIT_AT))
-    # Backward takes the last call first, so the readers' gradients are there when the first pass needs them.
+    # Autograd runs the second call's backward first, so the gradients of the cached keys and values are ready
+    # when the first call's backward needs them.
     return torch.cat([attend(first, slice(SPLIT_AT)), attend(second, slice(SPLIT_AT, None))], dim=1)
 
 
@@ -107,14 +115,14 @@ def _unpack_inputs(
 
 
 def probe_sinks(layer: AttentionLayer) -> Tensor:
-    """Return `[query heads]` sinks near the log-sum-exp of a probe's scores, so that they matter."""
+    """Return `[query heads]` attention sinks for a test input, large enough to change its output."""
     return torch.linspace(4, 8, layer.query_heads)
 
 
 def probe_layers(layers: Iterable[AttentionLayer]) -> list[AttentionLayer]:
-    """Return a layer with few heads for each distinct kind of layer, to run the checks on.
+    """Return small stand-ins (with few heads) for each distinct kind of attention layer, to test kernels on.
 
-    Its scale is not the default, and its window is short, so that a kernel that ignores either fails.
+    Their scale is not the default, and their sliding window is short, so a kernel that ignores either fails.
     """
     kinds = {}
     for layer in layers:
@@ -127,7 +135,10 @@ def probe_layers(layers: Iterable[AttentionLayer]) -> list[AttentionLayer]:
 
 
 def reference_attention(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-    """Return causal attention written out, on `[heads, tokens, dim]`. Queries align with the last keys."""
+    """Return causal attention on `[heads, tokens, dim]`, computed with an explicit softmax.
+
+    If there are fewer queries than keys, the queries belong to the last tokens.
+    """
     offset = key.shape[1] - query.shape[1]
     visible = torch.ones(query.shape[1], key.shape[1], dtype=torch.bool).tril(offset)
     if options.window:
@@ -155,7 +166,10 @@ def _attend_by_formula(segments: list[Segment], options: AttentionOptions, *inpu
 
 
 def check_head(head: FusedHead, device: torch.device, dtype: torch.dtype) -> float:
-    """Check the fused head. It runs in several chunks, whose gradients are summed by another kernel."""
+    """Check the fused LM head against full logits, and return the largest relative error.
+
+    It uses several chunks of positions, because adding up their gradients takes a different matmul kernel.
+    """
     targets, temperature = torch.arange(0, 200, 5), 0.7
     head = replace(head, chunk_rows=16)
 
@@ -188,7 +202,7 @@ def require_close(what: str, actual: Tensor, expected: Tensor, dtype: torch.dtyp
     lengths = expected.norm(dim=-1)
     error = float(((actual.cpu().float() - expected).norm(dim=-1) / (lengths + lengths.mean())).max())
     if not error <= TOLERANCE[dtype]:
-        raise Unsupported(f"its {what} is {error:.1%} off the formula's")
+        raise Unsupported(f"its {what} differs from the reference formula's by {error:.1%}")
     return error
 
 
@@ -205,7 +219,8 @@ def relative_error(actual: Tensor, expected: Tensor, floor: float = 0) -> float:
 def error_floor(gradients: Iterable[Tensor]) -> float:
     """Return the `floor` for `relative_error` among these gradients: a hundredth of the largest one's norm.
 
-    A gradient that is zero but for rounding, such as that of a key's bias, is then judged by the others.
+    Without it, a gradient that is zero except for rounding, such as that of the key projection's bias, would
+    show a huge relative error.
     """
     return 0.01 * max(map(fp32_norm, gradients), default=0)
 

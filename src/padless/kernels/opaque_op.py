@@ -1,8 +1,8 @@
 """A custom operator through which a compiled block calls ordinary Python that the compiler does not trace.
 
-Attention and recurrences follow a microbatch's segments, which differ every time, and keep state between
-passes. Behind this operator they run as they do in eager mode, under autograd. The compiler sees only
-shapes, so one graph serves every block, length and plan.
+Attention and recurrent layers depend on the sequence boundaries in a packed row, which differ in every
+microbatch, and they use the prefix cache. Behind this operator they run in eager mode, under autograd. The
+compiler sees only shapes, so one compiled graph serves every block and every microbatch.
 """
 
 import json
@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge, saved_tensors_hooks
 
-from padless.kernels.block_forward import current_run
+from padless.kernels.block_forward import current_context
 
 # The operator's autograd graph refers to its inputs and outputs, so Inductor must not write over them.
 INDUCTOR_OPTIONS = {"allow_buffer_reuse": False, "inplace_buffers": False}
@@ -36,10 +36,10 @@ _graphs = WeakKeyDictionary[torch.UntypedStorage, _Graph]()
 
 
 def name_submodules(block: nn.Module) -> None:
-    """Give each submodule of a block its path within the block, as `padless_path`.
+    """Store on each submodule of a transformer block its name within the block, as `padless_path`.
 
-    An operator cannot take a module, so it takes this path. The compiler reads the attribute as a constant
-    that is the same in all blocks of a kind, which lets them share one graph.
+    A custom operator cannot take a module as an argument, so it takes this name. The name is the same in all
+    blocks of one architecture, which lets them share one compiled graph.
     """
     for path, module in block.named_modules():
         vars(module)["padless_path"] = path
@@ -76,15 +76,20 @@ def _encode_call(*values: Any) -> str:
 
 @torch.library.custom_op("padless::call", mutates_args=())
 def _call(call: str, inputs: list[Tensor], like: list[Tensor]) -> list[Tensor]:
-    """Run the function that `call` encodes under autograd. Return its outputs and a handle to its graph."""
+    """Run, under autograd, the function that the JSON string `call` names.
+
+    Returns the function's outputs, and then a handle by which the backward pass finds the autograd graph.
+    """
     python_module, name, path, requires_grad, constants = json.loads(call)
-    run, handle = current_run.get(), inputs[0].new_empty(1, dtype=torch.uint8)
-    assert run, "the operator runs only inside a block"
-    module = None if path is None else run.block.get_submodule(path)
-    # Under gradient checkpointing's own hooks, each inner backward pass would run the whole block again.
-    with _enable_autograd(run.needs_gradient), saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
+    context, handle = current_context.get(), inputs[0].new_empty(1, dtype=torch.uint8)
+    assert context, "the operator runs only inside a block"
+    module = None if path is None else context.block.get_submodule(path)
+    # Override gradient checkpointing's saved-tensor hooks. Under those, the backward pass of each call of
+    # this operator would recompute the entire block.
+    with _enable_autograd(context.needs_gradient), saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
         leaves = [
-            x.detach().requires_grad_(flag and run.needs_gradient) for x, flag in zip(inputs, requires_grad)
+            x.detach().requires_grad_(flag and context.needs_gradient)
+            for x, flag in zip(inputs, requires_grad)
         ]
         outputs = getattr(sys.modules[python_module], name)(module, leaves, *constants)
         outputs = [output.to(template.dtype) for output, template in zip(outputs, like, strict=True)]

@@ -1,4 +1,4 @@
-"""MERGED: write this module's docstring."""
+"""Runs one rank's planned microbatches through the model, and keeps the prefix cache between them."""
 
 from collections.abc import Callable, Iterable, Iterator
 
@@ -10,7 +10,8 @@ from padless.layout.inputs import Layout, ModelInputs
 from padless.layout.microbatch import Microbatch, SeqIds
 from padless.layout.schedule import Pass
 
-# Given a pass's inputs on the CPU, returns the `OutputFn` that a `Policy` computes in place of log-probs.
+# Given a microbatch and its inputs on the CPU, returns the function that computes the model's per-token
+# outputs in place of log-probs, such as a divergence from a teacher.
 OutputFnFactory = Callable[[Microbatch, ModelInputs], Callable[..., Tensor]]
 _CachedOutputs = dict[Microbatch, dict[int, CachedTensor]]  # of each prefix microbatch, by sequence id
 
@@ -22,11 +23,11 @@ def run_passes(
     device: torch.device,
     output_fns: OutputFnFactory | None = None,
 ) -> Iterator[tuple[SeqIds, Tensor]]:
-    """Run the passes, and yield the ids and the outputs of the sequences that each one completes.
+    """Run the model on each planned microbatch, and yield `(seq_ids, outputs)` of the sequences it finishes.
 
-    The outputs are flat, with one value for each response token, even of a sequence that took several passes.
-    In an update, the caller must run backward on them before asking for more. Prefix and dummy microbatches
-    yield nothing: they run in between, backward included.
+    `outputs` is flat, with one value for each response token, even of a sequence that took several
+    microbatches. In an update, the caller must run backward on it before asking for more. A microbatch that
+    only fills the prefix cache, or is a dummy, yields nothing, and its backward pass is run here.
     """
     store = PrefixStore()
     cached_outputs: _CachedOutputs = {}
@@ -61,12 +62,15 @@ def _split_by_sequence(microbatch: Microbatch, outputs: Tensor) -> dict[int, Ten
 
 
 def _join_outputs(microbatch: Microbatch, outputs: Tensor, cached_outputs: _CachedOutputs) -> Tensor:
-    """Return the outputs of the microbatch's `loss_seqs`, each preceded by those that its prefixes cached."""
+    """Return the complete outputs of the sequences that this microbatch finishes, concatenated.
+
+    A sequence's outputs are those that earlier microbatches cached for it, followed by those in `outputs`.
+    """
     if not any(microbatch.loss_seqs.values()):
         return outputs
     current = _split_by_sequence(microbatch, outputs) if microbatch.slices else {}
-    # If all its sequences are cached to their ends, the pass ran a dummy. The empty slice keeps that in the
-    # graph, so that this rank still runs backward with its peers.
+    # If all the sequences were cached in full, the model ran on dummy tokens. The empty slice keeps that call
+    # in the autograd graph, so that this rank still runs backward with the other ranks.
     pieces = [outputs[:0]]
     for seq_id, prefixes in microbatch.loss_seqs.items():
         for prefix in prefixes:

@@ -1,8 +1,8 @@
-"""The prefix cache of training: keys, values and recurrent states that later passes read, with gradients.
+"""A KV cache for training: the keys, values and recurrent states of prefixes, with their gradients.
 
-A prefix microbatch runs twice. The first time, without gradients, it writes its tensors to the cache. The
-passes that read them accumulate gradients on them. The second time, its backward pass takes in those sums.
-So no autograd graph outlives its pass. `run_passes` runs one rank's passes, and keeps the cache between them.
+A microbatch that computes a prefix runs twice. The first time, without gradients, it writes its tensors to
+the cache. The microbatches that read those tensors accumulate gradients on them. The second time, it
+backpropagates the accumulated gradients into the weights. So no autograd graph outlives its microbatch.
 """
 
 from collections import UserDict
@@ -18,18 +18,21 @@ StateKey = Hashable  # names one kind of tensor in one layer, such as `(layer, "
 
 
 class CachedTensor:
-    """A detached copy of a tensor. Its gradient accumulates in fp32, as it may have thousands of readers."""
+    """A detached copy of a tensor in the prefix cache, which collects gradients from later microbatches.
+
+    They are summed in fp32, as there may be thousands.
+    """
 
     def __init__(self, tensor: Tensor) -> None:
         # A copy, because a view would keep the entire row alive.
         self.tensor = tensor.detach().clone().requires_grad_()
-        # The hook gets this list and not `self`, since the garbage collector cannot see a cycle through it.
+        # The hook gets this list and not `self`: a reference cycle through a hook is never garbage-collected.
         self._grad_sum: list[Tensor] = []
         self.tensor.register_post_accumulate_grad_hook(partial(_accumulate_in_fp32, self._grad_sum))
 
     @property
     def grad(self) -> Tensor:
-        """The sum of all readers' gradients so far, in the tensor's dtype."""
+        """The sum of the gradients that microbatches have sent to this tensor so far, in its dtype."""
         return self._grad_sum[0].to(self.tensor.dtype) if self._grad_sum else torch.zeros_like(self.tensor)
 
 
@@ -42,32 +45,38 @@ def _accumulate_in_fp32(grad_sum: list[Tensor], tensor: Tensor) -> None:
     tensor.grad = None
 
 
-# The tensors of every cached span of tokens. It is no plain dict, of which FSDP would give the model a copy.
+# The cached tensors of each span of tokens. It is a `UserDict` because FSDP copies a plain dict argument, and
+# the model's writes would be lost.
 PrefixStore = UserDict[Hashable, dict[StateKey, CachedTensor]]
 
 
 @dataclass(frozen=True)
 class PrefixCache:
-    """One pass's access to the cached prefixes. Gradient checkpointing may repeat any call."""
+    """Lets one microbatch's layers read and write the keys, values and recurrent states of cached prefixes.
+
+    Every method is safe to call again, as gradient checkpointing does.
+    """
 
     read_spans: dict[Hashable, range] = field(default_factory=dict)  # as in `ModelInputs`
     write_spans: dict[Hashable, range] = field(default_factory=dict)
     store: PrefixStore = field(default_factory=PrefixStore)
 
     def read(self, key: StateKey, requires_grad: bool, /) -> list[Tensor]:
-        """Return the tensor that is cached under `key` for each of `read_spans`.
+        """Return one layer's cached tensor for each prefix in `read_spans`. `key` names layer and tensor.
 
-        `requires_grad` must be that of the pass's own tensor of this kind. Otherwise a frozen block would run
-        backward only on the ranks that read the cache, and FSDP would hang.
+        `requires_grad` must equal that of the same tensor in the current microbatch. Otherwise a frozen block
+        would run backward only on the ranks that read the cache, and FSDP would hang.
         """
         tensors = [self.store[span][key].tensor for span in self.read_spans]
         return tensors if requires_grad else [tensor.detach() for tensor in tensors]
 
     def write(self, key: StateKey, tensors: Iterable[Tensor], output: Tensor, /) -> Tensor:
-        """Cache a tensor for each of `write_spans`, or, with gradients enabled, pass them their gradients.
+        """Cache one layer's `tensors`, one for each prefix in `write_spans`, and return `output`.
 
-        The layer must continue with the returned `output`. That delivers the cached gradients during the
-        layer's own backward pass, while FSDP has its weights gathered.
+        With gradients enabled, this is the prefix's second run, and nothing is cached. Instead, the backward
+        pass of the returned `output` gives `tensors` the gradients that their cached copies have collected.
+        So the layer must continue with that `output`. The gradients then arrive during its own backward pass,
+        while FSDP has its weights all-gathered.
         """
         pairs = list(zip(self.write_spans, tensors, strict=True))
         if not torch.is_grad_enabled():

@@ -1,7 +1,7 @@
-"""Segment attention in plain torch, one segment at a time: any device, sliding window, softcap and sinks.
+"""Attention over a packed row in plain torch, one sequence at a time.
 
-`scaled_dot_product_attention` needs a segment's keys to be contiguous, so a shared prefix is copied for each
-segment that attends to it.
+It supports any device, sliding windows, softcaps and attention sinks. `scaled_dot_product_attention` needs a
+sequence's keys to be contiguous, so a shared prefix is copied for each sequence that attends to it.
 """
 
 import math
@@ -23,7 +23,7 @@ MAX_SCORES = 2**26  # attention scores at a time, where a softcap or sinks need 
 
 
 class SegmentGroup:
-    """Neighbouring segments whose keys and values are gathered together."""
+    """Adjacent sequences of a packed row, whose keys and values are copied out in one `index_select`."""
 
     def __init__(self, segments: list[Segment], device: torch.device) -> None:
         self.segments, self._device = segments, device
@@ -33,7 +33,7 @@ class SegmentGroup:
 
     @cached_property
     def key_positions(self) -> Tensor:
-        """The positions of each segment's keys in turn, so a shared prefix appears several times."""
+        """The row positions of each sequence's attention keys, concatenated. A shared prefix repeats."""
         return torch.from_numpy(np.concatenate([s.positions for s in self.segments])).to(self._device)
 
 
@@ -44,9 +44,10 @@ def attend_in_groups(
     values: list[Tensor],
     options: AttentionOptions,
 ) -> Tensor:
-    """Return attention over all groups, as `[1, tokens, heads, dim]`. Inputs are `[1, heads, tokens, dim]`.
+    """Return attention over a packed row, computed for one group of adjacent sequences at a time.
 
-    The groups' key positions count along the concatenation of `keys`.
+    Inputs are `[1, heads, tokens, dim]`, and the output is `[1, tokens, heads, dim]`. `keys` and `values`
+    list the row's tensor and then those from the prefix cache, and `groups` index their concatenation.
     """
     if groups[0].key_lengths == groups[0].query_lengths and len(groups) == 1:  # no ancestors to gather
         key, value = (states[0][:, :, groups[0].queries] for states in (keys, values))
@@ -55,9 +56,10 @@ def attend_in_groups(
 
 
 class _GroupedAttention(torch.autograd.Function):
-    """Attention that recomputes each group in the backward pass, so that no gathered keys are saved.
+    """Attention that is recomputed in the backward pass, so that the copies of shared prefixes are not saved.
 
-    torch's own checkpoint would add the groups' gradients in bf16, and a prefix may have thousands of copies.
+    `torch.utils.checkpoint` would sum the copies' gradients in bf16, and a prefix may have thousands of
+    copies.
     """
 
     @staticmethod
@@ -86,7 +88,7 @@ class _GroupedAttention(torch.autograd.Function):
             grad_k.index_add_(2, group.key_positions, k.grad.float())
             grad_v.index_add_(2, group.key_positions, v.grad.float())
         lengths = [states.shape[2] for states in split_keys_and_values(kv)[0]]
-        # Copies, because a view would keep the entire gradient alive for as long as any span is cached.
+        # Copy the parts, because a view kept by the prefix cache would keep the entire gradient alive.
         grad_kv = [x.to(query.dtype, copy=True) for grad in (grad_k, grad_v) for x in grad.split(lengths, 2)]
         return None, None, grad_q, None if sinks is None else options.sinks.grad, *grad_kv
 
@@ -104,7 +106,10 @@ def _gather(group: SegmentGroup, query: Tensor, key: Tensor, value: Tensor) -> t
 def attend_group(
     group: SegmentGroup, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
 ) -> Tensor:
-    """Return attention for each segment of a group, whose keys and values have been gathered already."""
+    """Return attention for a group of adjacent sequences, as `[1, tokens, heads, dim]`.
+
+    `key` and `value` must hold each sequence's tokens end to end, with its own copy of any shared prefix.
+    """
     keys, values = (_repeat_kv(states, query).split(group.key_lengths, dim=2) for states in (key, value))
     segments = zip(query.split(group.query_lengths, dim=2), keys, values)
     outputs = [output for q, k, v in segments for output in _attend_segment(q, k, v, options)]
@@ -116,7 +121,10 @@ def _repeat_kv(states: Tensor, query: Tensor) -> Tensor:
 
 
 def _attend_segment(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Iterator[Tensor]:
-    """Yield causal attention for each chunk of queries. The queries are those of the last keys."""
+    """Yield one sequence's causal attention, a chunk of queries at a time.
+
+    If there are fewer queries than keys, the queries belong to the last tokens.
+    """
     stop = key.shape[2] - query.shape[2]
     can_use_sdpa = not options.softcap and options.sinks is None
     if can_use_sdpa and not (stop or options.window):
@@ -142,14 +150,14 @@ def _attend_segment(query: Tensor, key: Tensor, value: Tensor, options: Attentio
 
 
 def _causal_mask(query: Tensor, key: Tensor, window: int | None) -> Tensor:
-    """Return a `[queries, keys]` mask that is true where a query sees a key, with their ends aligned."""
+    """Return a `[queries, keys]` mask, true where a query sees a key. The queries are the last tokens."""
     positions = torch.arange(key.shape[2], device=query.device)
     distance = positions[-query.shape[2] :, None] - positions
     return (distance >= 0) & (distance < (window or len(positions)))
 
 
 def _eager_attention(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-    """Return attention with its scores written out in fp32, as a softcap or sinks require."""
+    """Return attention with an explicit fp32 softmax, since SDPA supports no softcap or attention sinks."""
     scores = (query.float() * (options.scale / (options.softcap or 1))) @ key.float().mT
     if options.softcap:
         scores = scores.tanh() * options.softcap

@@ -1,7 +1,8 @@
-"""Attention over a packed row, in which each segment attends only to itself and its ancestors.
+"""Attention over a packed row, in which each token attends only to earlier tokens of its own sequence.
 
-The cost is that of the segments, never the square of the row's length. This module reads and writes the
-prefix cache and applies sliding windows. One of three kernels then computes the result.
+Those include any prefix that it shares with other sequences, or reads from the prefix cache. The cost depends
+on the sequences' lengths, and not on the square of the row's. This module reads and writes the prefix cache
+and applies sliding windows. A GPU flash, CPU flash or SDPA kernel then computes the result.
 """
 
 from functools import cached_property
@@ -20,12 +21,13 @@ from padless.layout.microbatch import Segment
 # The names that a run reports for varlen_attention.py, cpu/flash_attention.py and sdpa_attention.py.
 VARLEN, CPU_FLASH, PORTABLE = "varlen_attn", "CPU flash attention", "attention by segment"
 FLASH_DTYPES = {torch.bfloat16}
-# A kernel gathers at most this many times the row's length in keys at once, unless one segment needs more.
+# Limits the memory for copies of shared prefixes: a kernel copies at most this many times the packed row's
+# length in keys at once, unless a single sequence needs more.
 MAX_KEY_COPIES = 16
 
 
 class SegmentAttention:
-    """The `AttentionFn` of one packed microbatch, on the kernel that was selected at start-up.
+    """Computes every layer's attention for one packed microbatch, with the kernel selected at start-up.
 
     With `tracks_shared_keys`, layers that reuse another layer's keys and values cache them only once. It must
     be off for compiled blocks, which hide that two layers receive the same tensor.
@@ -60,7 +62,7 @@ class SegmentAttention:
         keys, values = append_cached("key", key), append_cached("value", value)
         output = self._attend(visible, query, keys, values, options)
         if owner is options.module:
-            # Every reader comes after a cached span's end, so a window needs only the span's last tokens.
+            # Only later tokens read a cached span, so under a sliding window only its last tokens are cached.
             spans = [_tail(span, _max_lookback(window)) for span in self.cache.write_spans.values()]
             for name, states in (("key", key), ("value", value)):
                 tensors = [states[:, :, span.start : span.stop] for span in spans]
@@ -78,17 +80,17 @@ class SegmentAttention:
         options = options._replace(window=visible.window)
         if self.kernel == CPU_FLASH and not options.window:
             return CpuFlashAttention.apply(visible.tiles, options.scale, query, options.sinks, *keys, *values)
-        # FlashAttention does not support fp32, in which the self-check runs a model.
+        # FlashAttention does not support fp32, which the start-up check uses. That falls through to SDPA.
         if self.kernel == VARLEN and query.dtype in FLASH_DTYPES and query.shape[3] <= MAX_HEAD_DIM:
             return VarlenAttention.apply(visible.varlen_plan, options, query, options.sinks, *keys, *values)
         return attend_in_groups(visible.groups, query, keys, values, options)
 
 
 class VisibleKeys:
-    """A row's segments with their ancestors trimmed to one sliding window, and each kernel's plan for them.
+    """The attention keys that each sequence of a packed row can see through one sliding window size.
 
-    All layers with that window share one instance. Key positions count along the row's own keys, and then
-    along the cached keys of each span in `cached_indices`.
+    All layers with that window share one instance, which also caches each kernel's index structures. Keys are
+    numbered along the row first, and then along the prefix-cache spans that `cached_indices` selects.
     """
 
     def __init__(
@@ -104,7 +106,8 @@ class VisibleKeys:
         needed = {span for ancestors in trimmed for span, _ in ancestors}
         self.cached_indices = [index for index, span in enumerate(cached_spans) if span in needed]
         spans = [cached_spans[index] for index in self.cached_indices]
-        # Where each tensor of keys ends: first the row's, and then each cached span's.
+        # The cumulative lengths of the key tensors: first the packed row's, and then each cached prefix
+        # span's.
         self._ends = list(accumulate([width, *(len(_tail(span, lookback)) for span in spans)]))
         cached_ends = dict(zip(spans, self._ends[1:]))
 
@@ -146,7 +149,10 @@ def _tail(span: range, count: int) -> range:
 
 
 def _trim_ancestors(ancestors: tuple[range, ...], lookback: int) -> list[tuple[range, int]]:
-    """Return the ancestors that hold the last `lookback` keys, each with how many of those it holds."""
+    """Keep only the last `lookback` tokens of a prefix, which is given as spans (`ancestors`).
+
+    Returns `(span, number of tokens kept at its end)` for each span that keeps any.
+    """
     trimmed = []
     for span in reversed(ancestors):
         if count := min(len(span), lookback):

@@ -1,8 +1,8 @@
-"""Segment attention on a GPU: several calls of FlashAttention's varlen kernel, merged by log-sum-exp.
+"""GPU attention over a packed row: several calls of FlashAttention's varlen kernel, merged by log-sum-exp.
 
-The causal call has each segment's own keys. A long shared prefix is read once by all the queries that follow
-it, in a further call that is not causal. A short prefix is instead copied in front of each segment's own
-keys, because merging another call's result would move more bytes than the copies do.
+One causal call covers each sequence's own, unshared tokens. A long shared prefix is read once by all the
+queries that follow it, in a further call that is not causal. A short prefix is instead copied in front of
+each sequence's own keys, because merging another call's result would move more bytes than the copies do.
 """
 
 from collections.abc import Iterable, Sequence
@@ -30,14 +30,15 @@ from padless.layout.trie import split_into_subtrees
 
 MAX_HEAD_DIM = 256
 MAX_BF16_CALLS = 3  # the gradients of up to this many calls are added in bf16, and those of more in fp32
-# The cost of a further call, counted in copied keys: for each of its queries, and once for its launches.
+# The cost of reading a shared prefix in a separate kernel call, measured in key copies: this much for each
+# query in the call, and this much for launching it.
 COST_PER_QUERY, COST_PER_CALL = 3, 512
 
 Spans = tuple[range, ...]
 
 
 class RowIndex:
-    """Selects spans of rows from a `[tokens, heads, dim]` tensor, in order. A row may be selected twice."""
+    """Selects spans along the first dimension of a `[tokens, heads, dim]` tensor. Spans may overlap."""
 
     def __init__(self, spans: Iterable[range], device: torch.device) -> None:
         self._spans, self._device = [span for span in spans if span], device
@@ -87,10 +88,10 @@ class RowIndex:
 
 
 class DuplicateRows:
-    """Sums the gradients of rows that were gathered more than once, and rounds each sum only once.
+    """Sums the gradients of tensor rows that were selected more than once, rounding each sum only once.
 
-    `embedding_bag` alone would do that, but on an H100 it moves bytes at an eighth of a gather's rate. So it
-    gets only the rows with more than two copies, which are few.
+    `embedding_bag` alone would do that, but on an H100 it is eight times slower per byte than `index_select`.
+    So it gets only the rows with more than two copies, which are few.
     """
 
     def __init__(self, positions: Positions, device: torch.device) -> None:
@@ -107,7 +108,7 @@ class DuplicateRows:
             self._bags = [upload(x, device) for x in (is_bag.nonzero()[0], members, sizes.cumsum() - sizes)]
 
     def sum(self, grad: Tensor) -> Tensor:
-        """Reduce a `[gathered rows, width]` gradient to `[distinct rows, width]`."""
+        """Sum the gradients of each row's copies: `[selected rows, dim]` to `[distinct rows, dim]`."""
         sums = grad.index_select(0, self._first_copies)
         if self._pairs:
             second_copies, is_pair = self._pairs
@@ -119,7 +120,7 @@ class DuplicateRows:
 
 
 class VarlenCall(NamedTuple):
-    """One call of the varlen kernel."""
+    """The arguments of one call of FlashAttention's variable-length kernel: which queries see which keys."""
 
     queries: RowIndex
     keys: RowIndex  # and values
@@ -132,22 +133,26 @@ class VarlenCall(NamedTuple):
 
 
 class VarlenPlan(NamedTuple):
-    """The kernel calls for a packed row. The causal calls come first, and together have each query once."""
+    """The FlashAttention calls that compute attention over one packed row.
+
+    The causal calls come first, and every query is in exactly one of them. The others read shared prefixes.
+    """
 
     calls: list[VarlenCall]
-    # Whether the row's keys and the cached keys are concatenated into source 0, because a call needs both.
+    # Whether the packed row's keys and the cached keys are concatenated into one tensor, as some call needs
+    # both.
     single_source: bool
 
 
 class _SharedPrefix(NamedTuple):
-    """Tokens that several neighbouring segments have among their ancestors."""
+    """A span of prefix tokens that several adjacent sequences of a packed row all attend to."""
 
     segment_indices: list[int]
     positions: range  # within those segments' sequences
 
     @property
     def copies_saved(self) -> int:
-        """How many fewer keys are gathered if this prefix is read once, and not once for each segment."""
+        """How many key copies are avoided by reading this prefix once, and not once for each sequence."""
         return (len(self.segment_indices) - 1) * len(self.positions)
 
     def queries_and_keys(self, segments: list[Segment]) -> tuple[range, Spans]:
@@ -158,13 +163,14 @@ class _SharedPrefix(NamedTuple):
 def plan_varlen_calls(
     segments: list[Segment], width: int, windowed: bool, max_keys: int, device: torch.device
 ) -> VarlenPlan:
-    """Plan the kernel calls for a row of `width` tokens. Key positions from `width` on are cached ones.
+    """Plan the FlashAttention calls for a packed row of `width` tokens.
 
-    The causal call is split so that no part gathers more than `max_keys` keys. Under a sliding window each
-    query sees a different part of a prefix, so all prefixes are copied.
+    Key positions from `width` on refer to the prefix cache. The causal call is split so that no part copies
+    more than `max_keys` keys. Under a sliding window (`windowed`) each query sees a different part of a
+    prefix, so every prefix is copied.
     """
     levels = [] if windowed else _find_long_prefixes(segments)
-    # For each segment, how many of its ancestors' tokens the calls that are not causal cover.
+    # For each sequence, how many of its prefix tokens are read by the separate, non-causal calls.
     covered = {index: prefix.positions.stop for prefix in chain(*levels) for index in prefix.segment_indices}
     uncovered = [
         Segment(segment.span, _slice_spans(segment.ancestors, range(covered.get(index, 0), 2**62)))
@@ -188,9 +194,10 @@ def plan_varlen_calls(
 def _build_call(
     pairs: list[tuple[range, Spans]], causal: bool, source_start: int, device: torch.device
 ) -> VarlenCall:
-    """Build a call from pairs of a span of queries and the spans of keys that those attend to.
+    """Build one FlashAttention call from `pairs` of `(query positions, spans of keys that they see)`.
 
-    `source_start` is the key position at which the tensor that holds these keys begins.
+    Key positions are numbered along the packed row and then the prefix cache. `source_start` is the number of
+    the first key in the tensor that this call reads.
     """
     queries, keys = zip(*pairs)
     query_lengths, key_lengths = [len(span) for span in queries], [sum(map(len, spans)) for spans in keys]
@@ -208,9 +215,10 @@ def _build_call(
 
 
 def _find_long_prefixes(segments: list[Segment]) -> list[list[_SharedPrefix]]:
-    """Return the shared prefixes that are worth reading in a call of their own, by level from the root down.
+    """Return the shared prefixes that are cheaper to read in a separate kernel call than to copy.
 
-    A level has each segment at most once, so all its prefixes can go into one call.
+    They are grouped by nesting depth, such as a system prompt first and then each question. A sequence has at
+    most one prefix at each depth, so one call serves each depth.
     """
     overlaps = [_shared_length(a.ancestors, b.ancestors) for a, b in pairwise(segments)]
     levels: list[list[_SharedPrefix]] = []
@@ -235,7 +243,7 @@ def _find_long_prefixes(segments: list[Segment]) -> list[list[_SharedPrefix]]:
 
 
 def _shared_length(a: Spans, b: Spans) -> int:
-    """Return the number of key positions that two segments' ancestors both start with."""
+    """Return the length of the common prefix of two sequences, each given as spans of row positions."""
     length = 0
     for span_a, span_b in zip(a, b):
         if span_a.start == span_b.start:
@@ -256,10 +264,11 @@ def _slice_spans(spans: Spans, positions: range) -> Spans:
 
 
 class VarlenAttention(torch.autograd.Function):
-    """Runs a `VarlenPlan`. Inputs are `[1, heads, tokens, dim]`, and the output is `[1, tokens, heads, dim]`.
+    """Computes attention over a packed row, by making the FlashAttention calls of a `VarlenPlan`.
 
-    `kv` is the row's keys, the keys of each cached span, and then the values in the same order. It calls the
-    aten operators directly, because the backward of torch's `varlen_attn` drops the log-sum-exp's gradient.
+    Inputs are `[1, heads, tokens, dim]`, and the output is `[1, tokens, heads, dim]`. `kv` is the row's keys,
+    the keys of each span read from the prefix cache, and then the values in the same order. It calls the aten
+    operators directly, because the backward of torch's `varlen_attn` drops the log-sum-exp's gradient.
     """
 
     @staticmethod
@@ -327,7 +336,7 @@ class VarlenAttention(torch.autograd.Function):
         grad_kv = []
         for sources, tensors in zip((keys, values), split_keys_and_values(kv)):
             for source, members in zip(sources, _group_by_source(tensors, ctx.plan)):
-                # Copies, because a view would keep the entire gradient alive as long as any span is cached.
+                # Copy the parts, or a view kept by the prefix cache would keep the entire gradient alive.
                 parts = grads[source].split([member.shape[2] for member in members])
                 grad_kv += [part.to(query.dtype, copy=len(members) > 1) for part in parts]
         grad_q, *grad_kv = (grad.transpose(0, 1)[None] for grad in (grads[q].to(query.dtype), *grad_kv))
@@ -341,7 +350,10 @@ def _to_token_major(states: Tensor) -> Tensor:
 
 
 def _build_sources(kv: Sequence[Tensor], plan: VarlenPlan) -> list[list[Tensor]]:
-    """Return the tensors that `VarlenCall.source` indexes: a list for keys, and a list for values."""
+    """Concatenate the row's and the cached keys into the one or two tensors that the kernel calls read.
+
+    Returns a list of those `[tokens, heads, dim]` tensors, and a matching list for the values.
+    """
     return [
         [concat([_to_token_major(x) for x in members], 0) for members in _group_by_source(tensors, plan)]
         for tensors in split_keys_and_values(kv)
@@ -349,14 +361,18 @@ def _build_sources(kv: Sequence[Tensor], plan: VarlenPlan) -> list[list[Tensor]]
 
 
 def _group_by_source(tensors: Sequence[Tensor], plan: VarlenPlan) -> list[Sequence[Tensor]]:
-    """Group the row's tensor, which comes first, and the cached spans' tensors into one source or two."""
+    """Group `[row tensor, *prefix-cache tensors]` by which of them are concatenated for the kernel.
+
+    That is all of them if `plan.single_source`. Otherwise the row's tensor stays apart from the cached ones.
+    """
     return [tensors] if plan.single_source or len(tensors) == 1 else [tensors[:1], tensors[1:]]
 
 
 def _kernel_arguments(call: VarlenCall, options: AttentionOptions) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Return the positional and keyword arguments that the forward and the backward kernel have in common.
 
-    With more keys than queries the kernel aligns their ends, which is what a segment needs.
+    With more keys than queries, the kernel's causal mask takes the queries to be the last tokens. That is
+    right for a sequence whose keys start with a copied prefix.
     """
     dropout, is_causal = 0.0, call.causal and not options.window  # a window's right size of 0 is causal
     args = call.cu_seqlens_q, call.cu_seqlens_k, call.max_seqlen_q, call.max_seqlen_k, dropout, is_causal

@@ -1,10 +1,13 @@
 """How a batch is divided among ranks and microbatches, and where each token sits in the model's inputs.
 
 `plan.py` is the entry point, and `inputs.py` turns each planned microbatch into tensors. Only `inputs.py`
-imports torch. Three words recur:
+imports torch. These terms recur:
 
-- A *unit* is the sequences whose loss must be computed together: one row of a batch, or one pair of rows.
-- A *prefix microbatch* computes tokens that later microbatches attend to through the prefix cache. In an
-  update it runs twice: forward only before its consumers, then forward and backward after them.
-- A *dummy microbatch* has no sequences. A rank runs one to join the collectives of a busier rank under FSDP.
+- A *pass* is one call of the model on one microbatch: forward only, or forward and backward.
+- A *packed row* is a model input that holds several sequences end to end, without padding.
+- A *unit* is the sequences whose loss is computed together: one row of a batch, or one preference pair.
+- A *prefix microbatch* computes leading tokens that later microbatches attend to through the prefix cache. In
+  an update it runs twice: forward only before those microbatches, then forward and backward after them.
+- A *dummy microbatch* is a few pad tokens. Under FSDP, a rank without work runs one to join the collectives
+  of the other ranks.
 """

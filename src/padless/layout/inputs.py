@@ -1,4 +1,4 @@
-"""Turns a microbatch into the model's input tensors, and the model's outputs back into `[n, R]` columns."""
+"""Turns a microbatch into the model's input tensors, and the model's flat outputs into left-padded rows."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
@@ -17,8 +17,8 @@ from padless.layout.microbatch import DENSE_LAYOUTS, DUMMY_TOKENS, Microbatch, P
 class ModelInputs:
     """The tensors that the model is fed for one microbatch, and the positions where logits are needed.
 
-    P is the number of distinct predictions. Responses that are equal up to and including a token share its
-    prediction.
+    P is the number of next-token predictions to compute. If two responses share their tokens up to and
+    including some token, that token is predicted only once.
     """
 
     input_ids: Tensor  # [rows, width]
@@ -29,9 +29,11 @@ class ModelInputs:
     logit_positions: Tensor  # [P] indices into the flattened `input_ids`
     targets: Tensor  # [P] the token id that each of those positions predicts
     output_index: Tensor  # [response tokens] each token's index into the P predictions
-    # The spans that this pass reads from the prefix cache, by cache key. Their positions follow the row's.
+    # The token spans that this microbatch reads from the prefix cache, by cache key. They are numbered as if
+    # they were appended to the packed row.
     read_spans: dict[Hashable, range] = field(default_factory=dict)
-    # The spans of the row that this pass writes to the prefix cache. Each lies within one segment.
+    # The token spans of the packed row to write to the prefix cache, by cache key. None crosses from one
+    # sequence's tokens into the next one's.
     write_spans: dict[Hashable, range] = field(default_factory=dict)
 
     def to(self, device: torch.device) -> "ModelInputs":
@@ -43,7 +45,10 @@ class ModelInputs:
 
 @dataclass(frozen=True)
 class Layout:
-    """Builds `ModelInputs` as padded rows or as one packed row. `name` is one of `LAYOUTS`."""
+    """Builds a microbatch's `ModelInputs`, as one padded row per sequence or as a single packed row.
+
+    `name` is the `padding=` mode, one of `LAYOUTS`.
+    """
 
     name: str
     pad_id: int = 0
@@ -52,11 +57,14 @@ class Layout:
     def __call__(self, batch: Batch) -> ModelInputs:
         """Return the inputs of the entire batch as one microbatch."""
         if not batch.sequences:
-            raise ValueError("An empty microbatch cannot be laid out.")
+            raise ValueError("Cannot build model inputs for a batch that has no sequences.")
         return self.inputs(Microbatch.from_batch(batch, self.name))
 
     def inputs(self, microbatch: Microbatch) -> ModelInputs:
-        """Return a microbatch's inputs. The model's outputs follow `microbatch.target_positions`."""
+        """Return the model's inputs for a microbatch.
+
+        They make the model output one value for each token in `microbatch.target_positions`, in that order.
+        """
         if not microbatch.slices:
             return self._dummy_inputs()
         slice_indices, shape = self.arrange(microbatch)
@@ -89,7 +97,7 @@ class Layout:
         return _add_segments(inputs, microbatch)
 
     def arrange(self, microbatch: Microbatch) -> tuple[list[Positions], tuple[int, int]]:
-        """Return each slice's indices into the flattened `input_ids`, and the shape of `input_ids`."""
+        """Return where each sequence's tokens go in the flattened `input_ids`, and that tensor's shape."""
         if microbatch.layout not in DENSE_LAYOUTS:
             return [segment.positions for segment in microbatch.segments.values()], (1, microbatch.num_tokens)
         width = microbatch.num_tokens // len(microbatch.slices)
@@ -100,14 +108,14 @@ class Layout:
         return indices, (len(indices), width)
 
     def _dummy_inputs(self) -> ModelInputs:
-        """Return a few pad tokens, which a rank without work runs to join its peers' collectives."""
+        """Return a few pad tokens, which a rank without work runs to join FSDP's collectives."""
         tokens = np.full(DUMMY_TOKENS, self.pad_id, dtype=np.int32)
         inputs = self(Batch.of([[Sequence(tokens, prompt_length=1)]]))
         return replace(inputs, seq_counts=torch.zeros_like(inputs.seq_counts))
 
 
 def _add_segments(inputs: ModelInputs, microbatch: Microbatch) -> ModelInputs:
-    """Add a packed row's segments to its inputs, with the spans that it reads and writes in the cache."""
+    """Return `inputs` with each sequence's place in the packed row, and the prefix-cache reads and writes."""
     read_spans: dict[Hashable, range] = {}
     segments, end = {}, microbatch.num_tokens
     for part, (span, ancestors) in zip(microbatch.slices, microbatch.segments.values()):
@@ -130,27 +138,27 @@ def upload(values: ArrayLike, device: torch.device, dtype: type[np.integer] = np
 
 
 def restore_rows(outputs: Tensor, batch: Batch, seq_ids: SeqIds) -> tuple[list[int], Tensor]:
-    """Scatter the flat outputs of some sequences into a left-padded `[n, R]` column, differentiably.
+    """Scatter the flat outputs of some sequences into a left-padded `[n, R]` tensor, differentiably.
 
-    `outputs` has one value for each of their response tokens. Returns the n rows' indices in the batch, and
-    the column.
+    `outputs` has one value for each response token of `seq_ids`. Returns the indices of the n batch rows that
+    those sequences belong to, and the tensor. R is `batch.width`.
     """
     if not seq_ids:
-        raise ValueError("An empty microbatch cannot be restored.")
+        raise ValueError("Cannot arrange outputs into rows, because `seq_ids` is empty.")
     rows = list(dict.fromkeys(batch.seq_rows[seq_id] for seq_id in seq_ids))
     row_starts = {row: index * batch.width for index, row in enumerate(rows)}
     spans = [(row_starts[batch.seq_rows[seq_id]], batch.response_slices[seq_id]) for seq_id in seq_ids]
     indices = np.concatenate([np.arange(span.start, span.stop) + start for start, span in spans])
     if outputs.shape != indices.shape:
         found = tuple(outputs.shape)
-        raise ValueError(f"Expected one output per response token, {indices.shape}, not {found}.")
+        raise ValueError(f"Expected one output per response token, so shape {indices.shape}, not {found}.")
     flat = outputs.new_zeros(len(rows) * batch.width)
     column = flat.scatter(0, upload(indices, outputs.device), outputs)
     return rows, column.view(len(rows), batch.width)
 
 
 def check_column(name: str, column: Tensor, batch: Batch) -> None:
-    """Raise `ValueError` unless `column` is `[N]` or `[N, R]` for this batch."""
+    """Raise `ValueError` unless a tensor passed to `update` is `[len(batch)]` or `[len(batch), width]`."""
     if column.shape not in ((len(batch),), (len(batch), batch.width)):
         wanted = f"[N] or [N, R], here [{len(batch)}] or [{len(batch)}, {batch.width}]"
-        raise ValueError(f"Column {name!r} must be {wanted}, not {list(column.shape)}.")
+        raise ValueError(f"The tensor {name!r} must have shape {wanted}, not {list(column.shape)}.")

@@ -13,31 +13,41 @@ from padless.layout.trie import PrefixTrie
 
 Units = list[SeqIds]  # each unit is the sequences of one row or pair, which must stay on one rank
 
-# Groups are split only while the busiest rank's load is above this multiple of the mean. Below it, splitting
-# costs more in repeated prompts than it gains.
+# Sequences that share a prompt are spread over several ranks only while the busiest rank's load is above this
+# multiple of the mean. Below it, computing the prompt again costs more than the balance gains.
 SPLIT_ABOVE = 1.03
-# Swapping entire groups repeats nothing, so it goes on until there is less to gain than planning takes.
+# Ranks swap entire groups of sequences until the busiest rank's load is within this multiple of the mean. A
+# swap computes no prompt twice, so only the time spent on planning limits it.
 SWAP_ABOVE = 1.001
-# Examples stay on one rank if their common prefix costs this fraction of the rest of an example.
+# Examples are kept on one rank if their common prefix costs more than this fraction of an example's other
+# tokens.
 MIN_PREFIX_FRACTION = 0.5
 
 
 class _GroupCost(NamedTuple):
-    """The cost of a group whose members share a prefix. A rank with any member pays for the prefix once."""
+    """The cost, in tokens, of sets of sequences (`members`) that share one prefix.
+
+    A rank that takes any of the members computes the prefix once.
+    """
 
     prefix: float
     members: list[float]  # without the prefix
 
 
 def assign_to_ranks(limits: PlanLimits, batch: Batch, units: Units) -> Iterator[list[Units]]:
-    """Yield each rank's units roughly balanced, and then, if asked again, finely balanced at more cost."""
+    """Yield two assignments of `units` (rows or preference pairs) to ranks: a quick one, then a finer one.
+
+    The finer one takes longer to find, and is computed only if the caller asks for it. A single rank gets one
+    assignment.
+    """
     if limits.ranks == 1:
         yield [units]
         return
     costs = _CostModel(limits, batch)
     # Every rank computes a prefix that all sequences share, so that prefix is no reason to prefer a rank.
     global_prefix = costs.common_prefix(_flatten(units))
-    # A group is a list of members, and a member a list of units. Only a group may be split among ranks.
+    # `groups[g][m]` is a list of rows or preference pairs that must stay on one rank. The members m of one
+    # group share a prefix, and go to different ranks only if the balance needs it.
     groups = [[[unit]] for unit in units]
     if limits.layout == "shared_prefix":
         examples: dict[int, Units] = {}
@@ -102,10 +112,10 @@ def _flatten(units: Units) -> SeqIds:
 
 
 def _balance(groups: list[_GroupCost], world_size: int, swap_groups: bool) -> list[list[tuple[int, int]]]:
-    """Return the `(group, member)` indices that each rank takes.
+    """Distribute groups of prefix-sharing sequences over ranks. Return each rank's `(group, member)`s.
 
-    Groups go to the lightest rank, the largest first. With `swap_groups`, ranks then exchange groups. Last,
-    single members move from the heaviest rank to the lightest for as long as that helps.
+    Each group, from the largest down, goes to the least loaded rank. With `swap_groups`, ranks then exchange
+    groups. Last, single members of groups move from the most to the least loaded rank while that helps.
     """
     totals = [group.prefix + sum(group.members) for group in groups]
     groups_by_rank: list[list[int]] = [[] for _ in range(world_size)]
@@ -144,7 +154,10 @@ def _balance(groups: list[_GroupCost], world_size: int, swap_groups: bool) -> li
 
 
 def _swap_groups(groups_by_rank: list[list[int]], loads: list[float], totals: list[float]) -> None:
-    """Repeatedly swap one of the heaviest rank's groups for a smaller group of a lighter rank, in place."""
+    """Even out `loads` in place, by swapping groups of sequences between the busiest rank and others.
+
+    `totals[g]` is the cost of group g, and `groups_by_rank` lists the groups that each rank has.
+    """
     group_cost, target = totals.__getitem__, SWAP_ABOVE * sum(loads) / len(loads)
     for groups in groups_by_rank:
         groups.sort(key=group_cost)

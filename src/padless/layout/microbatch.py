@@ -1,4 +1,4 @@
-"""The microbatch: which slices of which sequences one pass of the model computes.
+"""The microbatch: which tokens of which sequences one call of the model computes.
 
 `PlanLimits` has the limits on a microbatch, and the cost model by which plans are compared.
 """
@@ -23,10 +23,12 @@ DENSE_LAYOUTS = LAYOUTS[:2]  # one padded row for each sequence. The other layou
 DUMMY_TOKENS = 2  # the length of a dummy microbatch
 
 FORWARD_COST = 1 / 3  # the cost of a forward pass alone, relative to forward and backward together
-# On a GPU, attention gathers the keys of a microbatch that shares any prefix. Judged by the bytes moved, this
-# many gathered keys cost as much as computing one token. In a model wider than Qwen3-0.6B it takes more.
+# If a microbatch shares any prefix, GPU attention copies each sequence's keys and values together. Judged by
+# the bytes moved, copying this many tokens costs as much as computing one token of Qwen3-0.6B. For a wider
+# model the true number is higher.
 COPIES_PER_TOKEN = 30
-# The fixed cost of a prefix microbatch's two passes, in tokens: reading the weights, and on a GPU launches.
+# The fixed cost, in tokens, of the two extra model calls that caching a prefix takes: reading the weights
+# and, on a GPU, launching kernels.
 CPU_PREFIX_OVERHEAD, GPU_PREFIX_OVERHEAD = 64, 1024
 
 SeqIds = list[int]  # indices into `Batch.sequences`
@@ -34,10 +36,13 @@ Positions = NDArray[np.int64]
 
 
 class Segment(NamedTuple):
-    """A span of a packed row that attends to its ancestor spans, in order, and causally to itself.
+    """The tokens that one sequence adds to a packed row (`span`), and where its earlier tokens are.
 
-    The ancestors hold the sequence's earlier tokens. An ancestor that an earlier pass computed has positions
-    past the end of the row, as `ModelInputs.read_spans` lists them.
+    A prefix that sequences share is stored once. `ancestors` are the spans that hold this sequence's prefix,
+    in order, and the tokens of `span` attend to those and causally to each other. For "ABC" and "ABD" packed
+    as "ABCD", the second sequence has `span=range(3, 4)` and `ancestors=(range(0, 2),)`.
+
+    Positions past the end of the row refer to the prefix cache, as `ModelInputs.read_spans` lists them.
     """
 
     span: range
@@ -45,19 +50,20 @@ class Segment(NamedTuple):
 
     @property
     def num_keys(self) -> int:
-        """The number of tokens in the segment and its ancestors together."""
+        """The number of attention keys that this sequence needs: its own tokens plus its shared prefix."""
         return len(self.span) + sum(map(len, self.ancestors))
 
     @property
     def positions(self) -> Positions:
-        """The position in the packed row of each of the sequence's tokens, ancestors first."""
+        """The position in the packed row of each of the sequence's tokens, including its shared prefix."""
         return np.concatenate([np.arange(span.start, span.stop) for span in (*self.ancestors, self.span)])
 
 
 class SequenceSlice(NamedTuple):
-    """The tokens of one sequence, from `start` to `stop`, that a microbatch computes.
+    """The tokens `start:stop` of one sequence, which a microbatch computes.
 
-    The tokens before `new_start` are shared with the previous slice in the row, and so take no room.
+    The tokens `start:new_start` are a prefix shared with the sequence before it in the packed row, so only
+    `new_start:stop` take up room there.
     """
 
     seq_id: int
@@ -69,13 +75,13 @@ class SequenceSlice(NamedTuple):
 
 @dataclass(eq=False, repr=False)
 class Microbatch:
-    """The slices of sequences that one pass of the model computes, and the losses that follow that pass."""
+    """The tokens that one call of the model computes, and the sequences whose loss is computed after it."""
 
     batch: Batch
     layout: str
     slices: list[SequenceSlice]  # in the order of the row. A dummy microbatch has none
-    # The sequences whose loss is computed after this pass, by ascending id. Each maps to the prefix
-    # microbatches that compute its earlier tokens.
+    # The sequences whose loss is computed after this microbatch, by ascending id. Each maps to the earlier
+    # microbatches that computed and cached its leading tokens.
     loss_seqs: dict[int, tuple[Microbatch, ...]] = field(default_factory=dict)
 
     @classmethod
@@ -91,7 +97,7 @@ class Microbatch:
 
     @property
     def spans(self) -> list[tuple[int, int]]:
-        """The start and stop of the token positions that are computed for each slice, padding included."""
+        """For each sequence, the `(start, stop)` of its tokens that the model is fed, padding included."""
         if self.layout not in DENSE_LAYOUTS or not self.slices:
             return [(part.new_start, part.stop) for part in self.slices]
         width = self.batch.longest if self.layout == "global" else max(part.stop for part in self.slices)
@@ -108,7 +114,7 @@ class Microbatch:
         positions = {}
         for part in sorted(self.slices, key=lambda part: part.seq_id):
             spans = self.batch.sequences[part.seq_id].spans
-            # Each token predicts the next, so the targets lie one position after the slice's tokens.
+            # Each token predicts the next, so the targets are positions `start + 1` to `stop`, inclusive.
             positions[part.seq_id] = np.concatenate(
                 [np.arange(max(span.start, part.start + 1), min(span.stop, part.stop + 1)) for span in spans]
             )
@@ -116,7 +122,7 @@ class Microbatch:
 
     @cached_property
     def segments(self) -> dict[int, Segment]:
-        """By sequence id, where each slice lies in the packed row. Cached ancestors are left out."""
+        """By sequence id, where its tokens lie in the packed row. Tokens in the prefix cache are omitted."""
         segments, previous = {}, Segment(range(0), ())
         for part in self.slices:
             ancestors, missing = [], part.new_start - part.start
@@ -131,9 +137,9 @@ class Microbatch:
 
     @cached_property
     def cached_spans(self) -> dict[int, list[range]]:
-        """By sequence id, the spans of the packed row to cache for a sequence that continues in a later pass.
+        """By sequence id, the spans of the packed row to cache, if a later microbatch continues it.
 
-        Spans are cut wherever one of these sequences branches off, so two spans are equal or disjoint.
+        A span ends wherever two of those sequences diverge, so any two spans are equal or disjoint.
         """
         paths = {
             part.seq_id: [span for span in (*segment.ancestors, segment.span) if span]
@@ -152,7 +158,10 @@ class Microbatch:
 
 
 def full_slices(batch: Batch, seq_ids: Iterable[int], layout: str) -> list[SequenceSlice]:
-    """Return a slice over all tokens of each sequence. Under `shared_prefix` they come in trie order."""
+    """Return a `SequenceSlice` that covers all tokens of each of these sequences.
+
+    Under the `shared_prefix` layout they are sorted so that sequences with a common prefix are adjacent.
+    """
     if layout == "shared_prefix":
         members = PrefixTrie.for_batch(batch).walk(seq_ids)
     else:
@@ -163,7 +172,7 @@ def full_slices(batch: Batch, seq_ids: Iterable[int], layout: str) -> list[Seque
 
 
 def count_new_tokens(slices: list[SequenceSlice]) -> int:
-    """Return the length of the packed row that holds these slices, in which a shared token appears once."""
+    """Return the length of these (parts of) sequences when packed, with shared prefixes stored once."""
     return sum(part.stop - part.new_start for part in slices)
 
 
@@ -190,9 +199,10 @@ class PlanLimits:
 
     @property
     def prefix_overhead(self) -> int:
-        """The fixed cost of one more prefix microbatch, in tokens.
+        """The fixed cost, in tokens, of computing a prefix in a microbatch of its own and caching it.
 
-        It is at most an eighth of the token budget, since a budget is assumed to make a pass efficient.
+        It is capped at an eighth of `max_tokens`, on the assumption that `max_tokens` is large enough to make
+        a microbatch's fixed cost small.
         """
         overhead = GPU_PREFIX_OVERHEAD if self.sharing_costs else CPU_PREFIX_OVERHEAD
         return min(overhead, (self.max_tokens or 0) // 8)
@@ -206,13 +216,14 @@ class PlanLimits:
         return sum((end - start) * (1 + (start + end) / (12 * self.hidden_size)) for start, end in spans)
 
     def sharing_gain(self, slices: list[SequenceSlice]) -> int:
-        """Estimate the work that sharing prefixes among these slices saves, minus the gathers that it adds.
+        """Estimate the net gain from computing the common prefixes of these sequences only once.
 
-        Only the sign matters. The result is an integer so that the gains of several groups add up exactly.
+        Sharing saves computing the prefixes again, but on a GPU attention must then copy each sequence's keys
+        and values together. Only the sign matters. It is an integer so that gains add up exactly.
         """
         if not self.sharing_costs:
             return 0
-        token = 36 * self.hidden_size  # one token's cost, in units in which a forward pass reads a key for 2
+        token = 36 * self.hidden_size  # one token's cost, on a scale where attending to one key costs 2
         return sum(
             shared * (token + 3 * shared) - stop * token // COPIES_PER_TOKEN
             for _, _, shared, stop, _ in slices

@@ -1,7 +1,7 @@
-"""Regroups each rank's microbatches so that all ranks have equal work in every pass.
+"""Regroups each rank's microbatches so that the microbatches which ranks run at the same time cost the same.
 
-Under FSDP a pass lasts as long as its slowest rank, so equal totals are not enough. A *turn* is one backward
-pass of all ranks together, and its *height* is the cost of its slowest rank.
+Under FSDP all ranks run each forward and backward pass together, and wait for the slowest. So it is not
+enough that their totals over an update are equal.
 """
 
 from collections.abc import Iterable
@@ -16,29 +16,36 @@ PASS_COST = 400  # in tokens: the all-gathers and reductions of a pass under FSD
 
 
 def can_balance_passes(limits: PlanLimits) -> bool:
-    """Return whether microbatches may be regrouped to even out the passes of several ranks.
+    """Return whether microbatches may be regrouped so that ranks do not wait for each other.
 
-    A fixed size or order is the user's choice, and padded rows are grouped by length instead.
+    They may not if the user fixed their size or order, or if rows are padded, and so grouped by length.
     """
     return limits.ranks > 1 and limits.sort and not limits.size and limits.layout not in DENSE_LAYOUTS
 
 
 def balance_passes(limits: PlanLimits, packers: list[Packer]) -> list[list[Pass]]:
-    """Return each rank's forward passes, regrouped into the fewest balanced turns that fit the budget."""
+    """Regroup each rank's microbatches so that the i-th costs about the same on every rank.
+
+    It uses as few microbatches as the token budget allows, and returns each rank's forward passes.
+    """
     greedy = [packer.schedule(packer.microbatches) for packer in packers]
     if all(len(packer.microbatches) < 2 for packer in packers):
         return greedy
     ranks = [_RankWork(limits, packer) for packer in packers]
-    turns = max(len(rank.pinned_costs) + rank.splitter.min_microbatches for rank in ranks)
-    while turns <= max(map(len, greedy)) + 1:  # more passes would cost more than balancing saves
-        # Work that stays below a turn's height so far adds no time.
-        heights = _elementwise_max([[0.0] * turns, *(rank.pinned_costs for rank in ranks)])
+    num_passes = max(len(rank.pinned_costs) + rank.splitter.min_microbatches for rank in ranks)
+    while num_passes <= max(map(len, greedy)) + 1:  # more passes would cost more than balancing saves
+        # The busiest rank's cost in each pass so far. Another rank's work up to that cost adds no time.
+        peak_costs = _elementwise_max([[0.0] * num_passes, *(rank.pinned_costs for rank in ranks)])
         splits = {}
-        for rank in sorted(ranks, key=lambda rank: -rank.min_peak(turns)):  # the most constrained go first
-            splits[rank] = rank.split(heights)
-            heights = _elementwise_max([heights, rank.pinned_costs + [cost for cost, _ in splits[rank]]])
-            if len(heights) > turns:  # this rank needs more turns, so all ranks start again with that many
-                turns = len(heights)
+        for rank in sorted(
+            ranks, key=lambda rank: -rank.min_peak(num_passes)
+        ):  # the most constrained go first
+            splits[rank] = rank.split(peak_costs)
+            peak_costs = _elementwise_max(
+                [peak_costs, rank.pinned_costs + [cost for cost, _ in splits[rank]]]
+            )
+            if len(peak_costs) > num_passes:  # this rank needs more passes, so start again with that many
+                num_passes = len(peak_costs)
                 break
         else:
             return [rank.schedule([seq_ids for _, seq_ids in splits[rank]]) for rank in ranks]
@@ -46,7 +53,7 @@ def balance_passes(limits: PlanLimits, packers: list[Packer]) -> list[list[Pass]
 
 
 def is_better(limits: PlanLimits, by_rank: list[list[Pass]], than: list[list[Pass]]) -> bool:
-    """Return whether an update with these passes is faster than with the others, and caches no more."""
+    """Return whether the schedule `by_rank` is faster than `than`, and needs no larger prefix cache."""
     is_faster = _estimate_duration(limits, by_rank) < _estimate_duration(limits, than)
     return is_faster and _peak_cached_tokens(by_rank) <= _peak_cached_tokens(than)
 
@@ -72,14 +79,15 @@ def _peak_cached_tokens(by_rank: list[list[Pass]]) -> int:
 
 
 class _RankWork:
-    """One rank's work: pinned microbatches, which run first and unchanged, and units to be regrouped."""
+    """One rank's work: `pinned` microbatches, which run first and unchanged, and sequences to regroup."""
 
     def __init__(self, limits: PlanLimits, packer: Packer) -> None:
         assert limits.max_tokens
         self.packer = packer
         self.pinned, units = packer.partition_movable()
         self.splitter = UnitSplitter(units, limits.max_tokens)
-        # A prefix that the movable units read runs backward after all of them, not among the pinned passes.
+        # A cached prefix that the regrouped microbatches read runs backward after them, so it is not counted
+        # among the passes of the unchanged (pinned) microbatches.
         trailing = packer.prefix_planner.prefixes(units[0].seq_ids[0]) if units else ()
         self.pinned_costs = [
             pass_.cost(limits)
@@ -87,30 +95,34 @@ class _RankWork:
             if pass_.backward and pass_.microbatch not in trailing
         ]
 
-    def min_peak(self, turns: int) -> float:
-        """Return a lower bound on the cost of the rank's largest regrouped microbatch, given the turns."""
-        count = max(1, turns - len(self.pinned_costs))
+    def min_peak(self, num_passes: int) -> float:
+        """Return a lower bound on the cost of this rank's largest regrouped microbatch.
+
+        `num_passes` is the number of microbatches that the rank runs in all, including the unchanged ones.
+        """
+        count = max(1, num_passes - len(self.pinned_costs))
         return max(
             [self.splitter.total_cost(count) / count, *(unit.size.cost for unit in self.splitter.units)]
         )
 
-    def split(self, heights: list[float]) -> list[tuple[int, SeqIds]]:
-        """Return the cost and the sequence ids of a microbatch for each turn after the pinned ones.
+    def split(self, peak_costs: list[float]) -> list[tuple[int, SeqIds]]:
+        """Divide this rank's movable sequences into microbatches. Return each one's cost and sequence ids.
 
-        If the work does not fit under `heights`, the lowest turns are raised to a common floor.
+        `peak_costs[i]` is the busiest rank's cost in pass i so far, so work up to that cost adds no time.
+        Work that does not fit under those costs goes to the cheapest passes.
         """
-        heights = heights[len(self.pinned_costs) :]
-        remaining, count = float(self.splitter.total_cost(len(heights))), len(heights)
-        for height in sorted(heights, reverse=True)[:-1]:
-            if height * count > remaining:
-                remaining, count = remaining - height, count - 1
+        peak_costs = peak_costs[len(self.pinned_costs) :]
+        remaining, count = float(self.splitter.total_cost(len(peak_costs))), len(peak_costs)
+        for peak_cost in sorted(peak_costs, reverse=True)[:-1]:
+            if peak_cost * count > remaining:
+                remaining, count = remaining - peak_cost, count - 1
         floor = max(1.0, remaining / max(1, count))
-        microbatches = self.splitter.split([max(height, floor) for height in heights])
-        # Sizes are met only roughly, so the largest microbatch goes to the highest turn, and so on.
-        turns = sorted(
-            range(len(microbatches)), key=lambda turn: -heights[turn] if turn < len(heights) else 0
+        microbatches = self.splitter.split([max(peak_cost, floor) for peak_cost in peak_costs])
+        # Target costs are met only roughly, so give the largest microbatch to the costliest pass, and so on.
+        order = sorted(
+            range(len(microbatches)), key=lambda index: -peak_costs[index] if index < len(peak_costs) else 0
         )
-        return [microbatch for _, microbatch in sorted(zip(turns, sorted(microbatches, reverse=True)))]
+        return [microbatch for _, microbatch in sorted(zip(order, sorted(microbatches, reverse=True)))]
 
     def schedule(self, regrouped: list[SeqIds]) -> list[Pass]:
         microbatches = [self.packer.build_microbatch(seq_ids) for seq_ids in regrouped]

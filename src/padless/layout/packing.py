@@ -28,7 +28,7 @@ class _Load(NamedTuple):
     unshared_tokens: int = 0  # the length of the packed row if no prefix is shared
     distinct_tokens: int = 0  # its length if all prefixes are shared
     sharing_gain: int = 0
-    reads_cache: bool = False  # if so, it pays for gathering keys whether or not it shares
+    reads_cache: bool = False  # if so, attention copies keys anyway, so sharing prefixes is free
 
     def plus(self, other: "_Load") -> "_Load":
         return _Load(
@@ -42,10 +42,11 @@ class _Load(NamedTuple):
 
 
 class Packer:
-    """Packs one rank's units into microbatches. Each microbatch takes units until the next does not fit.
+    """Packs one rank's sequences into microbatches, filling each until the next sequence does not fit.
 
-    A unit is the sequences of one row or pair, whose loss is computed after a single microbatch. A unit that
-    is too large is split, and all its pieces but the last become prefix microbatches.
+    Each of `units` is the sequence ids of one row or preference pair, which the loss must receive together.
+    If a unit is too large for one microbatch, it is split over several, and all but the last cache their
+    results.
     """
 
     def __init__(self, limits: PlanLimits, batch: Batch, units: list[SeqIds]) -> None:
@@ -54,7 +55,7 @@ class Packer:
         self.prefix_planner = PrefixPlanner(limits, batch)
         self._shares_prefixes = limits.layout == "shared_prefix"
         if limits.sort and self._shares_prefixes:
-            # Neighbours should share a prefix. Similar lengths would save nothing, as nothing is padded.
+            # Put sequences with a common prefix side by side. Sorting by length would save no padding here.
             units = self._sort_in_trie_order(units)
             if limits.splits_sequences:  # in any other order, all prefixes might be in the cache at once
                 self.prefix_planner.cache_shared_prefixes(units)
@@ -72,7 +73,7 @@ class Packer:
                 self.microbatches += map(self.build_microbatch, self._fill(list(self._cluster(unsplit))))
 
     def schedule(self, microbatches: list[Microbatch]) -> list[Pass]:
-        """Return one forward pass for each of these microbatches, and for each prefix that they read."""
+        """Return the forward passes of these microbatches, and of the cached prefixes that they need."""
         return schedule_scoring(microbatches, self.prefix_planner.microbatches)
 
     def build_microbatch(self, seq_ids: SeqIds) -> Microbatch:
@@ -80,10 +81,11 @@ class Packer:
         return self._assign_losses(self._lay_out(seq_ids), seq_ids)
 
     def partition_movable(self) -> tuple[list[Microbatch], list[SizedUnit]]:
-        """Return the microbatches that must stay as they are, and the units that may be regrouped.
+        """Return the microbatches that must stay as they are, and the rows or pairs free to be regrouped.
 
-        A microbatch is pinned if it ends a unit that is over the budget, or if it reads a cached prefix that
-        not all on this rank read. Regrouping those would keep several prefixes in the cache at once.
+        A microbatch must stay if it finishes a row or pair that exceeds the token budget, or if it reads a
+        cached prefix that some other microbatch of this rank does not. Regrouping those would keep several
+        prefixes in the cache at once.
         """
         budget, unsplit = self.limits.max_tokens or 0, set(chain.from_iterable(self._unsplit_units))
         reads = {prefixes for microbatch in self.microbatches for prefixes in microbatch.loss_seqs.values()}
@@ -102,12 +104,15 @@ class Packer:
         return pinned, self._measure_units(units)
 
     def _sort_in_trie_order(self, units: list[SeqIds]) -> list[SeqIds]:
-        # An episode's last sequence has the history that its other sequences start with.
+        # Sort by the last sequence: in an episode, it holds the history that the other sequences start with.
         order = PrefixTrie.for_batch(self.batch).order
         return sorted(units, key=lambda unit: order[unit[-1]])
 
     def _measure_units(self, units: list[SeqIds]) -> list[SizedUnit]:
-        """Return each unit with its size. The units must be in trie order and read the same prefixes."""
+        """Return each row or preference pair with its token count and estimated cost.
+
+        `units` must be sorted by their tokens (`PrefixTrie.order`), and all read the same cached prefixes.
+        """
 
         def size(spans: list[tuple[int, int]]) -> Size:
             return Size(sum(stop - start for start, stop in spans), round(self.limits.cost(spans)))
@@ -142,7 +147,10 @@ class Packer:
         return not row.slices or row.num_tokens <= (self.limits.max_tokens or 0)
 
     def _split_unit(self, unit: SeqIds) -> Microbatch:
-        """Split a unit that is too large into prefix microbatches and a last one, which is returned."""
+        """Split a row or preference pair that is too large into several microbatches. Return the last.
+
+        The earlier ones cache their results, so that the loss can be computed after the last.
+        """
         if self.limits.splits_sequences:
             last = self.prefix_planner.split_row(self.prefix_planner.remaining_slices(unit), cache_last=False)
         else:
@@ -156,7 +164,7 @@ class Packer:
         return microbatch
 
     def _lay_out(self, seq_ids: SeqIds) -> Microbatch:
-        """Return a microbatch of these sequences' uncached tokens, sharing prefixes only if that pays."""
+        """Return a microbatch of these sequences' uncached tokens. It shares prefixes if that is cheaper."""
         slices, budget = self.prefix_planner.remaining_slices(seq_ids), self.limits.max_tokens
         if self._shares_prefixes and self._is_cheaper_unshared(seq_ids, slices):
             unshared = full_slices(self.batch, seq_ids, "packed")
@@ -165,17 +173,18 @@ class Packer:
         return Microbatch(self.batch, self.limits.layout, slices)
 
     def _cluster(self, units: list[SeqIds]) -> Iterator[SeqIds]:
-        """Yield the groups of sequences that packing must not separate.
+        """Yield lists of sequence ids that should go into the same microbatch.
 
-        A subtree of the trie is one group if it fits into a microbatch, and if its units share clearly more
-        with each other than with their neighbours.
+        Rows or preference pairs (`units`) with a common prefix form one list if they fit into a microbatch,
+        and if they share clearly more tokens with each other than with the others.
         """
         if not self._shares_prefixes or self.limits.size:
             yield from units
             return
         trie, cached_length = PrefixTrie.for_batch(self.batch), self.prefix_planner.cached_length
         overlaps = [trie.shared_length(a[-1], b[-1]) for a, b in pairwise(units)]
-        # In trie order each unit adds at least this many tokens, which rules out most subtrees cheaply.
+        # The fewest tokens that each row or pair adds after the one before it. Sums of these show cheaply
+        # that most subtrees of the prefix tree cannot fit into one microbatch.
         added = (
             len(self.batch.sequences[unit[-1]].tokens) - max(overlap, cached_length(unit[-1]))
             for unit, overlap in zip(units[1:], overlaps)
@@ -197,7 +206,7 @@ class Packer:
             subtrees += [(child, depth) for child in reversed(split_into_subtrees(subtree, within))]
 
     def _fill(self, clusters: list[SeqIds]) -> list[SeqIds]:
-        """Return the sequence ids of each microbatch, adding clusters in order until one does not fit."""
+        """Return each microbatch's sequence ids, adding entire `clusters` (lists of ids) while they fit."""
         microbatches: list[SeqIds] = []
         previous: SeqIds = []
         load = _Load()
@@ -211,9 +220,10 @@ class Packer:
         return microbatches
 
     def _added_load(self, cluster: SeqIds, after: SeqIds) -> _Load:
-        """Return what `cluster` adds to a microbatch whose last cluster is `after`.
+        """Return the size that the sequences `cluster` add to a microbatch that ends with those in `after`.
 
-        That is exact in trie order. In any other order it misses some sharing, so the budget still holds.
+        It counts only the prefixes shared with `after`. So it is exact if sequences are sorted by their
+        tokens, and otherwise an overestimate, which keeps the microbatch within the token budget.
         """
         together = self.prefix_planner.remaining_slices(after + cluster)
         before = self.prefix_planner.remaining_slices(after)

@@ -1,4 +1,7 @@
-"""The `padding/*` metrics: how many tokens a plan computes, pads, shares and skips."""
+"""The `padding/*` metrics: how many tokens an update computes, how many are padding, and how many it saves.
+
+Tokens are saved by computing a shared prefix only once, and by leaving out the rows passed as `skip=`.
+"""
 
 from dataclasses import dataclass
 
@@ -11,7 +14,8 @@ from padless.layout.trie import PrefixTrie
 class PaddingStats:
     """The token counts of one or more updates, summed over all ranks. Add two with `+`.
 
-    They satisfy `real = computed - pad + shared + skipped`, where `shared` is what prefix sharing saved.
+    They satisfy `real = computed - pad + shared + skipped`. `shared` counts the tokens saved by computing
+    common prefixes once, and `skipped` those of the rows that the recipe passed as `skip=`.
     """
 
     real: int = 0  # the sum of the sequences' lengths
@@ -28,8 +32,8 @@ class PaddingStats:
     def from_plan(cls, plan: Plan, counts_routing: bool = False) -> "PaddingStats":
         """Count the tokens of an update that follows `plan`.
 
-        `counts_routing` says that the model has a router loss. An update of several passes then starts with
-        an extra forward pass over all tokens, to count how many go to each expert.
+        `counts_routing` says that the model has a mixture-of-experts router loss. An update of several
+        microbatches then starts with an extra forward pass over all tokens, to count those of each expert.
         """
         planner, lengths = plan.planner, [len(sequence.tokens) for sequence in plan.batch.sequences]
         planned, computed = sum(lengths[seq_id] for seq_id in plan.seq_ids), _count_computed(plan)
@@ -77,7 +81,10 @@ class PaddingStats:
 
 
 def work_per_distinct_token(computed: float, repeated: float, distinct: float) -> float:
-    """Return an update's work relative to computing each distinct token once. The best possible is 1."""
+    """Return an update's work divided by that of computing each token once, with all prefixes shared.
+
+    `computed` tokens ran forward and backward, and `repeated` ones forward only. The best possible is 1.
+    """
     return (computed + FORWARD_COST * repeated) / distinct if distinct else 1.0
 
 

@@ -1,8 +1,12 @@
-"""The plan of a batch: which rank and which pass compute each token.
+"""The plan of a batch: which rank computes each token, in which microbatch, and in which order.
 
-Every rank derives the same plan from the token ids alone, so planning needs no communication. The stages are
-`load_balance.py` (sequences to ranks), `prefix_passes.py` (which prefixes are cached), `packing.py` (the rest
-into microbatches), `pass_balance.py` (equal work in each pass) and `passes.py` (their order).
+Every rank derives the same plan from the token ids alone, so planning needs no communication. In order:
+
+- `load_balance.py` assigns sequences to ranks.
+- `prefix_passes.py` picks the prefixes that are computed separately and cached.
+- `packing.py` packs the remaining tokens into microbatches.
+- `microbatch_balance.py` regroups those so that ranks do not wait for each other, using `split_by_cost.py`.
+- `schedule.py` orders the forward and backward passes.
 """
 
 from __future__ import annotations
@@ -21,20 +25,21 @@ from padless.layout.schedule import Pass, align_ranks, pad_with_dummies, schedul
 
 
 class Planner(PlanLimits):
-    """Makes a `Plan` for any batch, under one set of limits."""
+    """Divides batches among ranks and microbatches, under fixed limits such as the token budget."""
 
     def with_layout(self, layout: str) -> Planner:
         return replace(self, layout=layout)
 
     def plan(self, batch: Batch, rows: Iterable[int] | None = None) -> Plan:
-        """Plan the given rows of the batch, or all of them."""
+        """Divide the given rows of the batch, by default all, among ranks and microbatches."""
         return Plan(self, batch, list(range(len(batch)) if rows is None else rows))
 
 
 class Plan:
-    """Every rank's passes over some rows of a batch.
+    """The microbatches that each rank runs, in order, to compute the given rows of a batch.
 
-    `units_by_rank` fixes which rank takes which sequences. By default the load is balanced anew.
+    `units_by_rank` fixes each rank's rows or preference pairs, as lists of sequence ids. By default they are
+    assigned so as to balance the load.
     """
 
     def __init__(
@@ -53,26 +58,29 @@ class Plan:
             self._balance_passes(next(assignments), packers)
 
     def for_planner(self, planner: Planner) -> Plan:
-        """Return a plan under another model's planner that keeps every sequence on the same rank."""
+        """Plan the same rows under another model's limits, keeping every sequence on the same rank."""
         return self if planner == self.planner else Plan(planner, self.batch, self.rows, self._units_by_rank)
 
     @cached_property
     def scoring_passes(self) -> list[list[Pass]]:
-        """Each rank's passes when no gradient is needed: one forward pass for each microbatch."""
+        """For each rank, the model calls that score the batch: one forward pass for each microbatch."""
         return pad_with_dummies(self._forward_passes, Pass(self._dummy, backward=False))
 
     @cached_property
     def passes(self) -> list[list[Pass]]:
-        """Each rank's passes in an update, in which every microbatch runs backward once."""
+        """For each rank, the model calls of an update, in order. Each microbatch runs backward once."""
         return self._schedule_update(self._forward_passes)
 
     @property
     def is_one_pass(self) -> bool:
-        """Whether an update has a single pass, so that all tokens run forward before any runs backward."""
+        """Whether an update takes just one forward and backward call of the model on each rank."""
         return all(len(passes) <= 1 for passes in self.passes)
 
     def _balance_passes(self, units_by_rank: list[Units], packers: list[Packer]) -> None:
-        """Replace the greedily packed passes with balanced ones, if those are faster and cache no more."""
+        """Adopt microbatches of equal cost across ranks, if they beat the greedily packed ones.
+
+        They must be faster, and need no larger prefix cache.
+        """
         packers = [
             packer if units == old_units else Packer(self.planner, self.batch, units)
             for units, old_units, packer in zip(units_by_rank, self._units_by_rank, packers)
@@ -86,7 +94,7 @@ class Plan:
         return align_ranks([schedule_training(passes) for passes in forward_passes], self._dummy)
 
     def _group_units(self) -> list[SeqIds]:
-        """Return the sequence ids of each row, or of each pair of rows, since a loss needs those together."""
+        """Return the sequence ids of each row, or of each preference pair, as a loss needs those together."""
         units: dict[int, SeqIds] = {}
         for row in self.rows:
             units.setdefault(row // 2 if self.batch.paired else row, []).extend(self.batch.seq_ids[row])

@@ -1,11 +1,12 @@
-"""Decides which prefixes get passes of their own, so that later microbatches read them from the prefix cache.
+"""Decides which prefixes are computed in microbatches of their own, and then read from the prefix cache.
 
 A prefix is cached when the sequences that start with it are too many for one microbatch, or when a single
 sequence is over the token budget.
 
-The decision is made for a *trunk* of the trie at a time: the path from the root that has most of the tokens
-below it. Rows that each extend the previous one, such as the turns of a dialogue, make a long trunk with a
-fork every few tokens. No span between two forks is worth a pass of its own, but the trunk is.
+The sequences form a prefix tree, with a *fork* wherever they diverge. Its *main path* follows, at each fork,
+the branch with most of the tokens, and is cached or not as a whole. That matters for rows that each extend
+the previous one, such as the turns of a dialogue: the few tokens between two forks are not worth a
+microbatch, but the entire path is.
 """
 
 import math
@@ -28,22 +29,23 @@ from padless.layout.microbatch import (
 )
 from padless.layout.trie import PrefixTrie
 
-# A trunk continues past a fork if one branch has this fraction of the tokens. All other branches therefore
-# shrink geometrically, and planning visits each sequence only a logarithmic number of times.
+# The prefix to cache extends past a branching point of the prefix tree if one branch has this fraction of the
+# tokens. The other branches then shrink geometrically, so planning visits each sequence only a logarithmic
+# number of times.
 MAIN_BRANCH_FRACTION = 0.75
 
 
 class _Fork(NamedTuple):
-    """A branching point on a trunk."""
+    """A node of the prefix tree at which sequences with a common prefix diverge."""
 
     depth: int  # the number of tokens that the sequences passing through it have in common
     num_tokens: int  # still to be computed for those sequences, with each shared token counted once
     num_units: int  # the number of rows or pairs that those sequences belong to
-    branches: list[range]  # the sequences that leave the trunk here, as indices in trie order
+    branches: list[range]  # the sequences that leave the main path here, as indices in sorted order
 
 
 class PrefixPlanner:
-    """Builds one rank's prefix microbatches, and tracks how much of each sequence they compute."""
+    """Builds the microbatches that fill one rank's prefix cache, and tracks what each sequence has cached."""
 
     def __init__(self, limits: PlanLimits, batch: Batch) -> None:
         self.limits, self.batch = limits, batch
@@ -52,17 +54,17 @@ class PrefixPlanner:
         self._cached: dict[int, tuple[int, tuple[Microbatch, ...]]] = {}
 
     def prefixes(self, seq_id: int) -> tuple[Microbatch, ...]:
-        """Return the prefix microbatches that compute the start of a sequence, in order."""
+        """Return the microbatches that compute and cache a sequence's leading tokens, in order."""
         return self._cached.get(seq_id, (0, ()))[1]
 
     def cached_length(self, seq_id: int) -> int:
-        """Return how many of a sequence's leading tokens the prefix microbatches compute."""
+        """Return how many of a sequence's leading tokens will be read from the prefix cache."""
         return self._cached.get(seq_id, (0, ()))[0]
 
     def remaining_slices(self, seq_ids: SeqIds) -> list[SequenceSlice]:
-        """Return the uncached tokens of these sequences, as one row that shares as much as it can.
+        """Return the uncached tokens of these sequences, arranged to share as many prefixes as possible.
 
-        A sequence that is cached to its end gets no slice.
+        A sequence that is cached in full is left out.
         """
         if not self._cached:
             return full_slices(self.batch, seq_ids, self.limits.layout)
@@ -80,21 +82,23 @@ class PrefixPlanner:
         ]
 
     def cache_shared_prefixes(self, units: list[SeqIds]) -> None:
-        """Walk down the trie, and cache the trunk of each subtree that is too large for one microbatch.
+        """Plan to cache the prefixes shared by more sequences than fit into one microbatch.
 
-        A trunk is cached only if that saves work. It is computed in full passes, and each sequence reads it
-        up to the fork where the sequence branches off.
+        `units` are the sequence ids of each row or preference pair. In each subtree of their prefix tree that
+        exceeds the token budget, the path that most tokens lie under is cached, if that saves work. Each
+        sequence reads the cached path up to where it diverges from it.
         """
         trie, budget = PrefixTrie.for_batch(self.batch), self.limits.max_tokens
         assert budget
         unit_index = {seq_id: index for index, unit in enumerate(units) for seq_id in unit}
-        # Each subtree comes with the number of tokens that it shares with the sequences outside it.
+        # Subtrees of the prefix tree: their sequence ids, and how many tokens they share with other
+        # sequences.
         subtrees = [(sorted(unit_index, key=trie.order.__getitem__), 0)]
         while subtrees:
             seq_ids, parent_depth = subtrees.pop()
             unit_indices = [unit_index[seq_id] for seq_id in seq_ids]
             consumers = [units[index] for index in dict.fromkeys(unit_indices)]
-            if len(consumers) < 2:  # a single unit shares its prefixes within its own passes
+            if len(consumers) < 2:  # one row or pair shares prefixes within its own microbatches
                 continue
             remaining = self.remaining_slices([seq_id for unit in consumers for seq_id in unit])
             num_tokens = count_new_tokens(remaining)
@@ -102,14 +106,17 @@ class PrefixPlanner:
                 continue
             start, prefixes = self._cached.get(seq_ids[0], (0, ()))
             slices = full_slices(self.batch, seq_ids, self.limits.layout)
-            # Ranks run in lockstep, and only a prefix of all their sequences is cached by each at the same
-            # time. So a trunk ends with that prefix, if the prefix is worth a pass of its own.
+            # Ranks run in lockstep, and only a prefix common to all sequences is cached by every rank at the
+            # same time. So that prefix is cached by itself, if it is long enough to be worth a microbatch.
             in_lockstep = self.limits.ranks == 1 or len(seq_ids) == len(unit_index)
-            max_stem = self.limits.prefix_overhead if in_lockstep and self.limits.ranks > 1 else math.inf
-            forks = _find_trunk(slices, unit_indices, start, num_tokens, budget, max_stem)
-            # The end of the trunk stays uncached from where it fits into one microbatch with its consumers.
+            max_first_prefix = (
+                self.limits.prefix_overhead if in_lockstep and self.limits.ranks > 1 else math.inf
+            )
+            forks = _find_main_path(slices, unit_indices, start, num_tokens, budget, max_first_prefix)
+            # Cache only as much of the prefix as needed: its tail fits into one microbatch with the sequences
+            # that follow it.
             stop = max(min(fork.depth, start + fork.num_tokens - budget) for fork in forks)
-            # Tokens above `parent_depth` are computed for the neighbouring subtrees anyway.
+            # The first `parent_depth` tokens save nothing, as other sequences need them computed anyway.
             depths_above = [max(start, parent_depth), *(fork.depth for fork in forks)]
             saved = sum(
                 (self._count_passes(fork, start) - 1) * (fork.depth - depth_above)
@@ -121,23 +128,23 @@ class PrefixPlanner:
             branches.sort(key=lambda pair: pair[0].start)
             if forks[-1].depth - start >= budget or (saved > cost and self._is_worth_sharing(remaining)):
                 stops = [max(start, min(depth, stop)) for branch, depth in branches for _ in branch]
-                trunk = [
+                prefix_slices = [
                     SequenceSlice(part.seq_id, start, min(max(start, part.new_start), end), end, prefixes)
                     for part, end in zip(slices, stops, strict=True)
                 ]
-                self.split_row(trunk)
+                self.split_row(prefix_slices)
             subtrees += [(seq_ids[branch.start : branch.stop], depth) for branch, depth in branches]
 
     def split_row(self, row: list[SequenceSlice], cache_last: bool = True) -> Microbatch:
-        """Split a packed row into prefix microbatches within the token budget, and return the last one.
+        """Cut packed sequences into microbatches that fit the token budget, and return the last one.
 
-        Only the first microbatch may be under the budget. Without `cache_last` the last is not registered as
-        a prefix, so that the caller can compute a loss after it.
+        All but the first are full. Each caches its results for the later ones. With `cache_last=False` the
+        last does not, so that the caller can compute a loss after it.
         """
         assert self.limits.max_tokens
         ends = range(count_new_tokens(row), 0, -self.limits.max_tokens)[::-1]
         microbatches = [Microbatch(self.batch, self.limits.layout, []) for _ in ends]
-        # Slices that read the same microbatches share one tuple of them, since a trunk can have thousands.
+        # Sequences that read the same cached microbatches share one tuple, as there can be thousands.
         extended: dict[tuple[int, int], tuple[Microbatch, ...]] = {}
         for part, spans in zip(row, _spans_by_chunk(row, ends)):
             prefixes = part.prefixes
@@ -155,33 +162,42 @@ class PrefixPlanner:
         return microbatches[-1]
 
     def cache_outputs(self, microbatch: Microbatch) -> None:
-        """Register a microbatch of complete sequences as a prefix, since a later loss needs its outputs."""
+        """Plan to run a microbatch of complete sequences early, and cache its outputs for a later loss."""
         self.microbatches.append(microbatch)
         for part in microbatch.slices:
             self._cached[part.seq_id] = part.stop, (microbatch,)
 
     def _count_passes(self, fork: _Fork, start: int) -> int:
-        """Estimate how many passes would each compute the tokens from `start` to the fork, if not cached."""
-        stem = fork.depth - start
-        room = max(1, (self.limits.max_tokens or 0) - stem)
-        return min(fork.num_units, math.ceil((fork.num_tokens - stem) / room))
+        """Estimate how many microbatches would each compute tokens `start:fork.depth`, if not cached."""
+        prefix_length = fork.depth - start
+        room = max(1, (self.limits.max_tokens or 0) - prefix_length)
+        return min(fork.num_units, math.ceil((fork.num_tokens - prefix_length) / room))
 
     def _is_worth_sharing(self, slices: list[SequenceSlice]) -> bool:
-        """Return whether these slices gain from the key gathers that a cached prefix causes on a GPU.
+        """Return whether sharing these sequences' prefixes saves more than it costs.
 
-        Slices that already read a cached prefix pay for those gathers anyway.
+        The cost is that GPU attention must copy keys and values. Sequences that already read a cached prefix
+        pay that anyway.
         """
         return bool(slices[0].prefixes) or self.limits.sharing_gain(slices) >= 0
 
 
-def _find_trunk(
-    slices: list[SequenceSlice], units: list[int], start: int, num_tokens: int, budget: int, max_stem: float
+def _find_main_path(
+    slices: list[SequenceSlice],
+    units: list[int],
+    start: int,
+    num_tokens: int,
+    budget: int,
+    max_first_prefix: float,
 ) -> list[_Fork]:
-    """Return the forks of a subtree's trunk from the top down, while the tokens below exceed the budget.
+    """Walk down a prefix tree along its largest branch, and return the forks (branching points) passed.
 
-    `slices` are two or more complete sequences in trie order, and `units` has the unit index of each. Their
-    first `start` tokens are cached already, and `num_tokens` remain to be computed for these units. The trunk
-    ends at its first fork if more than `max_stem` uncached tokens lead to that fork.
+    The walk goes on while one branch has most of the tokens, and more than `budget`. It stops at the first
+    fork if more than `max_first_prefix` uncached tokens lead to that fork.
+
+    `slices` are two or more complete sequences, sorted by their tokens, and `units[i]` numbers the row or
+    preference pair of sequence i. Their first `start` tokens are cached already, and `num_tokens` remain to
+    be computed.
     """
     overlaps = np.array([part.new_start for part in slices])  # with the previous sequence
     cu_new_tokens = np.cumsum([0, *(part.stop - part.new_start for part in slices)])
@@ -200,7 +216,7 @@ def _find_trunk(
             main_units > 1
             and main_tokens > budget
             and sizes[main] > MAIN_BRANCH_FRACTION * sizes.sum()
-            and (bool(forks) or depth - start <= max_stem)
+            and (bool(forks) or depth - start <= max_first_prefix)
         )
         if continues:
             del branches[main]
@@ -211,7 +227,7 @@ def _find_trunk(
 
 
 def _spans_by_chunk(row: list[SequenceSlice], ends: range) -> Iterator[dict[int, range]]:
-    """For each slice of a row that is cut into chunks at `ends`, yield its token positions by chunk index."""
+    """For each sequence of a packed row that is cut at `ends`, yield `{chunk index: its tokens in it}`."""
     offset, spans = 0, dict[int, range]()  # `offset` counts along the row
     for part in row:
         spans = {  # the tokens that this slice shares with the previous one

@@ -8,21 +8,21 @@ from padless.layout.microbatch import FORWARD_COST, Microbatch, PlanLimits
 
 
 class Pass(NamedTuple):
-    """One run of the model on a microbatch: forward, and then backward too if `backward` is set."""
+    """One call of the model on a microbatch: forward, and then backward too if `backward` is set."""
 
     microbatch: Microbatch
     backward: bool
     frees: tuple[Microbatch, ...] = ()  # the prefix microbatches whose cache can be dropped afterwards
 
     def cost(self, limits: PlanLimits) -> float:
-        """Estimate the pass's work, in tokens that run forward and backward."""
+        """Estimate the work of this model call, where one token's forward and backward costs about 1."""
         return limits.cost(self.microbatch.spans) * (1 if self.backward else FORWARD_COST)
 
 
 def schedule_scoring(microbatches: list[Microbatch], prefixes: list[Microbatch]) -> list[Pass]:
-    """Return forward-only passes, with each prefix microbatch scheduled just before its first consumer.
+    """Return a forward-only pass for each microbatch, preceded by any prefix that it is the first to read.
 
-    In `prefixes`, each prefix microbatch must come after those that it reads.
+    `prefixes` are the microbatches that fill the prefix cache. Each must be listed after those that it reads.
     """
     order = {prefix: index for index, prefix in enumerate(prefixes)}
     needs = [
@@ -40,7 +40,11 @@ def schedule_scoring(microbatches: list[Microbatch], prefixes: list[Microbatch])
 
 
 def schedule_training(scoring_passes: list[Pass]) -> list[Pass]:
-    """Turn forward-only passes into an update's. A cached prefix runs backward after its last consumer."""
+    """Convert a forward-only schedule into one for training, in which every microbatch runs backward.
+
+    A microbatch that fills the prefix cache runs twice: forward only at first, and then forward and backward
+    after the last microbatch that reads it.
+    """
     passes = []
     for microbatch, _, frees in scoring_passes:
         passes.append(Pass(microbatch, backward=not microbatch.is_prefix))
@@ -55,32 +59,34 @@ def pad_with_dummies(by_rank: list[list[Pass]], dummy: Pass) -> list[list[Pass]]
 
 
 def align_ranks(by_rank: list[list[Pass]], dummy: Microbatch) -> list[list[Pass]]:
-    """Line up the ranks' passes so that in each one all ranks run backward or none does, as FSDP requires.
+    """Line up the ranks' schedules so that at any time all ranks run backward or none does, as FSDP needs.
 
-    While another rank runs a forward-only pass, a rank runs its own next prefix microbatch early, or else a
-    dummy.
+    While another rank runs a forward-only pass to fill its prefix cache, a rank runs its own next
+    forward-only pass early. If it has none, it runs the `dummy` microbatch.
     """
     backwards = [[pass_ for pass_ in passes if pass_.backward] for passes in by_rank]
-    forward_runs = [_group_forward_passes(passes) for passes in by_rank]
+    forward_groups = [_group_forward_passes(passes) for passes in by_rank]
     aligned: list[list[Pass]] = [[] for _ in by_rank]
-    for turn, backward_passes in enumerate(zip(*pad_with_dummies(backwards, Pass(dummy, backward=True)))):
-        due = [runs.popleft()[1] if runs and runs[0][0] == turn else deque() for runs in forward_runs]
+    for index, backward_passes in enumerate(zip(*pad_with_dummies(backwards, Pass(dummy, backward=True)))):
+        due = [
+            groups.popleft()[1] if groups and groups[0][0] == index else deque() for groups in forward_groups
+        ]
         while any(due):
-            for passes, run, later_runs in zip(aligned, due, forward_runs):
-                if not run and later_runs:
-                    run = later_runs[0][1]  # at most one run early, to bound the prefix cache
-                passes.append(run.popleft() if run else Pass(dummy, backward=False))
+            for passes, group, later_groups in zip(aligned, due, forward_groups):
+                if not group and later_groups:
+                    group = later_groups[0][1]  # only the next group runs early, to bound the prefix cache
+                passes.append(group.popleft() if group else Pass(dummy, backward=False))
         for passes, pass_ in zip(aligned, backward_passes):
             passes.append(pass_)
     return aligned
 
 
 def _group_forward_passes(passes: list[Pass]) -> deque[tuple[int, deque[Pass]]]:
-    """Return each run of consecutive forward-only passes, with the number of backward passes before it."""
-    runs, turn = dict[int, deque[Pass]](), 0
+    """Group consecutive forward-only passes. Return `(number of earlier backward passes, group)` for each."""
+    groups, num_backward = dict[int, deque[Pass]](), 0
     for pass_ in passes:
         if pass_.backward:
-            turn += 1
+            num_backward += 1
         else:
-            runs.setdefault(turn, deque()).append(pass_)
-    return deque(runs.items())
+            groups.setdefault(num_backward, deque()).append(pass_)
+    return deque(groups.items())

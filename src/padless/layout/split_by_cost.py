@@ -1,7 +1,8 @@
 """Splits one rank's sequences into microbatches of given costs, while keeping shared prefixes together.
 
-Units are taken in trie order. A plain cut would miss the wanted cost by up to one unit, so every way of
-dividing the few units around the cut between this microbatch and the later ones is scored, and the best wins.
+The input is a list of *units*, each one row or preference pair, sorted so that common prefixes are adjacent.
+Simply cutting that list would miss the wanted cost by up to one unit. So the few units around each cut are
+tried on both sides of it, in every combination, and the best combination wins.
 """
 
 import math
@@ -14,14 +15,19 @@ from numpy.typing import NDArray
 
 from padless.layout.microbatch import SeqIds
 
-# The number of units around a cut whose subsets are all tried. Fewer miss the costs, and more are slow.
+# How many rows or preference pairs around a microbatch's end are tried on both sides of it. With fewer,
+# target costs are missed, and more are slow to plan.
 WINDOW = 8
-# Leaving later microbatches more tokens than they can hold adds a pass, so each such token weighs this much.
+# The penalty for each token that a microbatch leaves over beyond what the later ones can hold, since such
+# tokens force an extra microbatch.
 SHORTFALL_WEIGHT = 4
 
 
 class Size(NamedTuple):
-    """An amount of work. The budget limits `tokens`, but time follows `cost`, which counts attention too."""
+    """The size of some sequences: `tokens`, which the token budget limits, and `cost`, which predicts time.
+
+    `cost` is the token count plus a term for attention.
+    """
 
     tokens: int
     cost: int
@@ -31,7 +37,7 @@ ZERO = Size(0, 0)
 
 
 class SizedUnit(NamedTuple):
-    """Sequences that must stay in one microbatch (a row or a pair), with their size."""
+    """The sequences of one row or preference pair, which must stay in one microbatch, with their size."""
 
     seq_ids: SeqIds
     size: Size  # if the unit shares nothing with other units
@@ -39,12 +45,16 @@ class SizedUnit(NamedTuple):
 
 
 class UnitSplitter:
-    """Splits units, which must be in trie order, into microbatches of at most `budget` tokens."""
+    """Splits rows or preference pairs (`units`) into microbatches of at most `budget` tokens.
+
+    `units` must be sorted by their tokens (`PrefixTrie.order`), so that common prefixes are adjacent.
+    """
 
     def __init__(self, units: list[SizedUnit], budget: int) -> None:
         self.units, self.budget = units, budget
         self.size = _packed_size(units)
-        # A cut repeats the prefix that the units on both sides share. This is the mean over all cuts.
+        # A new microbatch computes again the prefix that its first sequence shares with the one before. This
+        # is the mean size of that prefix over all possible cuts.
         num_cuts = max(1, len(units) - 1)
         self._repeated = Size(
             tokens=sum(unit.shared.tokens for unit in units[1:]) // num_cuts,
@@ -53,14 +63,17 @@ class UnitSplitter:
 
     @property
     def min_microbatches(self) -> int:
-        """The number of microbatches that the units need if every one is full."""
+        """The number of microbatches that the sequences need if every one is full."""
         if not self.units:
             return 0
         repeated = self._repeated.tokens
         return math.ceil((self.size.tokens - repeated) / max(1, self.budget - repeated))
 
     def total_cost(self, num_microbatches: int) -> int:
-        """Estimate the cost of all units in this many microbatches, with the prefixes that cuts repeat."""
+        """Estimate the total cost of the sequences when they are split into this many microbatches.
+
+        Each further microbatch computes again the prefix that it shares with the one before it.
+        """
         return self.size.cost + (num_microbatches - 1) * self._repeated.cost
 
     def split(self, weights: list[float]) -> list[tuple[int, SeqIds]]:
@@ -94,17 +107,18 @@ class UnitSplitter:
     def _take_microbatch(
         self, queue: list[SizedUnit], target_cost: float, min_tokens: int
     ) -> tuple[list[SizedUnit], list[SizedUnit], int]:
-        """Choose the next microbatch from the front of the queue, and return `(taken, rest, stop)`.
+        """Choose the next microbatch's rows or preference pairs from the front of `queue`.
 
-        `taken` and `rest` together are `queue[:stop]`. The microbatch should cost `target_cost`, and have at
-        least `min_tokens` so that the later microbatches can hold what remains.
+        Returns `(taken, rest, stop)`: the items of `queue[:stop]` that were chosen, and those that were not.
+        The microbatch should cost `target_cost`, and have at least `min_tokens` so that the later
+        microbatches can hold what remains.
         """
         cut = self._find_plain_cut(queue, target_cost)
-        # The first unit is always taken, or a unit that is hard to place would be put off to the end.
+        # Always take the first row or pair, or one that is hard to fit would be put off to the end.
         start = max(1, min(cut - WINDOW // 2, len(queue) - WINDOW))
         stop = min(start + WINDOW, len(queue))
-        # The units before the window are taken and the one after it is not. They stand at the window's ends,
-        # because the units inside may share a prefix with them.
+        # All of `queue[:start]` is taken, and `queue[stop]` is not. Both are added at the window's ends,
+        # because the rows or pairs inside may share a prefix with them.
         preceding = SizedUnit([], _packed_size(queue[:start]), ZERO)
         following = queue[stop] if stop < len(queue) else SizedUnit([], ZERO, ZERO)
         window = [preceding, *queue[start:stop], following]
@@ -124,7 +138,7 @@ class UnitSplitter:
         return taken, rest[:-1], stop
 
     def _find_plain_cut(self, queue: list[SizedUnit], target_cost: float) -> int:
-        """Return how many units from the front of the queue first exceed the target cost or the budget."""
+        """Return the length of the shortest head of `queue` that exceeds the target cost or token budget."""
         cut = tokens = cost = 0
         while cut < len(queue) and cost <= target_cost and tokens <= self.budget:
             shared = queue[cut].shared if cut else ZERO
@@ -135,7 +149,7 @@ class UnitSplitter:
 
 
 def _packed_size(units: list[SizedUnit]) -> Size:
-    """Return the size of one microbatch that holds all these units."""
+    """Return the size of one microbatch that holds all these rows or preference pairs."""
     tokens, cost = units[0].shared if units else ZERO  # the first unit has no predecessor to share with
     for _, size, shared in units:
         tokens += size.tokens - shared.tokens
@@ -144,21 +158,25 @@ def _packed_size(units: list[SizedUnit]) -> Size:
 
 
 def _select_units(units: list[SizedUnit], mask: NDArray[np.bool_]) -> list[SizedUnit]:
-    """Return the units that `mask` selects, each with the prefix that it shares with its new predecessor."""
+    """Return the rows or preference pairs that `mask` selects, with their `shared` prefixes updated.
+
+    `shared` is the prefix in common with the previous item of the list, and that item may have been removed.
+    """
     indices = mask.nonzero()[0].tolist()
     selected = [units[indices[0]]]
     for previous, index in pairwise(indices):
-        # Two units share the shortest of the prefixes that the neighbours between them share.
+        # In sorted order, the common prefix of two items is the shortest between any neighbours in between.
         shared = min(unit.shared for unit in units[previous + 1 : index + 1])
         selected.append(SizedUnit(units[index].seq_ids, units[index].size, shared))
     return selected
 
 
 def _added_sizes(units: list[SizedUnit], is_later: NDArray[np.bool_]) -> NDArray[np.int64]:
-    """Return the tokens and the cost that each unit adds after each other unit, as `[2, n * n + 1]`.
+    """Tabulate the tokens and the cost that each of n rows or preference pairs adds to a microbatch.
 
-    Column `a * n + b` is what unit b adds to a microbatch whose last unit is a. For `a == b` it is what unit
-    b adds as the first of a microbatch. The last column is zero.
+    That depends on the item before it, with which it may share a prefix. In the `[2, n * n + 1]` result,
+    column `a * n + b` is what item b adds after item a, or as the first item if `a == b`. The last column is
+    zero.
     """
     values = np.array([(*unit.size, *unit.shared) for unit in units]).T[:, None]  # [4, 1, n]
     sizes, shared_with_previous = values[:2], values[2:]
@@ -169,9 +187,10 @@ def _added_sizes(units: list[SizedUnit], is_later: NDArray[np.bool_]) -> NDArray
 
 
 class _DivisionTables(NamedTuple):
-    """Every way to divide n units between a microbatch and the rest, taking the first unit but not the last.
+    """Every way to choose which of n rows or preference pairs go into the next microbatch.
 
-    The `pairs` are columns of `_added_sizes`, so a gather and a sum give the sizes of all divisions at once.
+    The first is always taken, and the last never. `taken_pairs` and `rest_pairs` are column indices into the
+    table from `_added_sizes`, so indexing and summing that table gives the sizes of all choices at once.
     """
 
     is_taken: NDArray[np.bool_]  # [divisions, n]

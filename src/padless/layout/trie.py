@@ -1,4 +1,4 @@
-"""The prefix trie of a batch, which tells how many leading tokens any two sequences have in common."""
+"""The prefix tree (trie) of a batch, which tells how many leading tokens any two sequences have in common."""
 
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
@@ -14,10 +14,10 @@ Members = TypeVar("Members", list[Any], range)
 
 
 class PrefixTrie:
-    """A trie of token sequences, stored as their sorted order and each one's overlap with its predecessor.
+    """A prefix tree of token sequences, stored as their sorted order and the common prefixes of neighbours.
 
-    In that order, the *trie order*, sequences with a common prefix are neighbours. `order[seq_id]` is a
-    sequence's index in it.
+    Sorting by tokens (*trie order*) makes sequences with a common prefix adjacent. `order[seq_id]` is a
+    sequence's index in that order.
     """
 
     def __init__(self, sequences: list[Tokens]) -> None:
@@ -29,7 +29,7 @@ class PrefixTrie:
 
     @classmethod
     def for_batch(cls, batch: Batch) -> "PrefixTrie":
-        """Return the batch's trie. It is cached, since a batch is planned for each model that scores it."""
+        """Return the batch's prefix tree. It is cached, as every model that scores the batch needs it."""
         if batch not in _TRIES:
             _TRIES[batch] = cls([sequence.tokens for sequence in batch.sequences])
         return _TRIES[batch]
@@ -41,7 +41,7 @@ class PrefixTrie:
         return length if length >= min_length else 0
 
     def walk(self, seq_ids: Iterable[int], min_length: int = MIN_SHARED) -> Iterator[tuple[int, int]]:
-        """Yield each sequence id in trie order, with the number of tokens shared with the previous one."""
+        """Yield `(seq_id, length of the prefix shared with the previous sequence)`, sorted by tokens."""
         previous = None
         for seq_id in sorted(seq_ids, key=self.order.__getitem__):
             yield seq_id, 0 if previous is None else self.shared_length(previous, seq_id, min_length)
@@ -59,9 +59,10 @@ def _common_prefix_length(a: Tokens, b: Tokens) -> int:
 
 
 def split_into_subtrees(members: Members, overlaps: list[int]) -> list[Members]:
-    """Split sequences that are in trie order into the subtrees below their first branching point.
+    """Split sorted sequences into groups, by the first token that is not common to all of them.
 
-    `overlaps[i]` is the length of the common prefix of `members[i]` and `members[i + 1]`.
+    For example, `[ABC, ABD, AX]` gives `[ABC, ABD]` and `[AX]`. `overlaps[i]` is the length of the common
+    prefix of `members[i]` and `members[i + 1]`.
     """
     depth = min(overlaps)
     cuts: list[int] = [index + 1 for index, overlap in enumerate(overlaps) if overlap == depth]

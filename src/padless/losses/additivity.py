@@ -25,14 +25,15 @@ GRADIENT_TOLERANCE = 1e-3
 VALUE_TOLERANCE = 2e-2  # a loss may add its terms up in bf16
 ROUNDING = 1e-6  # the relative error of a long sum in fp32
 NOISE_TRIALS = 16
-# The most columns that are taken to hold an index into each row, such as where its answer starts and stops.
+# How many of a loss's `[n]` integer arguments may be positions within a row, such as where an answer starts
+# and stops. The check tries every such combination.
 MAX_POSITION_COLUMNS = 2
 JITTER = 0.25  # the standard deviation of the noise that is added to the model's outputs
 _REMEDY = (
     "so training would depend on how the batch is cut into microbatches. The update was not applied.\n"
-    "Return a weighted sum, such as Loss((weights * losses).sum()), with the denominators in a column: "
+    "Return a weighted sum, such as Loss((weights * losses).sum()), with the denominators in the weights: "
     "weights=token_weights(mask). Compute whatever compares rows (a mean, a maximum, whitening) in the "
-    "recipe, and pass all that differs from row to row to `update` as a column."
+    "recipe, and pass every per-row value to `update` as a keyword tensor."
 )
 
 
@@ -53,13 +54,16 @@ class LossArguments:
 
 
 def loss_identity(loss: Callable[..., Loss]) -> Hashable:
-    """Return a key that is equal for all partials and closures of one function, which recipes make anew."""
+    """Return a hashable id that is the same for all partials and closures of one loss function.
+
+    Recipes build those anew in every step, and the function should be checked only once.
+    """
     function = _unwrap(loss)
     return getattr(function, "__code__", None) or id(type(function))
 
 
 def rows_to_check(batch: Batch, skip: Tensor | None) -> list[int]:
-    """Return a sample of the rows that the loss will receive, in complete pairs. All ranks get the same."""
+    """Return a sample of unskipped rows to check the loss on, the same on all ranks. Pairs stay together."""
     unit_size = 2 if batch.paired else 1
     starts = [
         start
@@ -131,7 +135,10 @@ def _evaluate_or_refuse(loss: Callable[..., Loss], rows: LossArguments) -> _Eval
 
 
 def _compare(loss: Callable[..., Loss], rows: LossArguments, together: _Evaluation, unit_size: int) -> None:
-    """Raise unless the loss gives `together` again on one row or pair at a time, and with more padding."""
+    """Raise if the loss or its gradient changes when rows are passed one at a time, or with more padding.
+
+    `together` is the result on all rows at once. `unit_size` is 2 if the rows are preference pairs, else 1.
+    """
     count, width = rows.outputs.shape
     name, noun = _describe(loss), "pair" if unit_size == 2 else "row"
     parts = [
@@ -149,12 +156,12 @@ def _compare(loss: Callable[..., Loss], rows: LossArguments, together: _Evaluati
     value_differs = abs(value - together.value) > VALUE_TOLERANCE * scale and noise() <= tolerance
     if value_differs or differs(torch.cat([part.gradient for part in parts])):
         sample = f"{count // unit_size} {noun}s"
-        found = f"{sample} have another gradient together than one at a time"
+        found = f"{sample} give different gradients together and one at a time"
         if f"{together.value:.3g}" != f"{value:.3g}":
             found = f"{sample} give {together.value:.3g} together and {value:.3g} one at a time"
-        raise UserError(f"The loss {name} is not a sum over its {noun}s: in a trial, {found}, {_REMEDY}")
+        raise UserError(f"The loss {name} is not a sum over its {noun}s: in a check, {found}, {_REMEDY}")
 
-    # A reward model's outputs are always one column wide.
+    # Skip the check with more padding at a width of 1: a reward model's outputs are never padded.
     trials = (_evaluate_if_possible(loss, widened) for widened in _widened_variants(rows))
     first = next(trials) if width > 1 else None
     if first and all(differs(trial.gradient[:, width:]) for trial in chain([first], trials) if trial):
@@ -177,7 +184,7 @@ def _measure_noise(loss: Callable[..., Loss], rows: LossArguments, together: _Ev
 
 
 def _jitter(rows: LossArguments) -> LossArguments:
-    """Return the rows with noise in the outputs and in all-zero columns, so that no loss term is 0.
+    """Return the loss's arguments with noise in the outputs and in all-zero tensors, so that no term is 0.
 
     A first update hides mistakes: the policy still equals its reference, and all advantages may be 0.
     """
@@ -193,9 +200,9 @@ def _jitter(rows: LossArguments) -> LossArguments:
 
 
 def _widened_variants(rows: LossArguments) -> Iterator[LossArguments]:
-    """Yield the rows with more padding, for each guess at which `[n]` integer columns index into a row.
+    """Yield the loss's arguments with more left padding, once for each guess at which ones are positions.
 
-    Such indices must move with the left padding.
+    An `[n]` integer tensor may hold a position within each row, which must then shift with the padding.
     """
     wide, width = _widen(rows), rows.outputs.shape[1]
     names = [
@@ -206,13 +213,14 @@ def _widened_variants(rows: LossArguments) -> Iterator[LossArguments]:
 
 
 def _widen(rows: LossArguments) -> LossArguments:
-    """Left-pad the rows to twice the width, with the value that each column already has at its padding."""
+    """Left-pad the loss's arguments to twice their width, each with the pad value that it already uses."""
     padded_rows = (~rows.response_mask[:, 0]).nonzero()[:, 0].tolist()
 
     def widen(tensor: Tensor) -> Tensor:
         if tensor.ndim == 1:
             return tensor
-        # With no padding to copy, a mask that is nowhere true is taken to mark padding.
+        # If no row is padded, guess the pad value: True for an all-false mask, which may be a padding mask,
+        # and otherwise zero.
         marks_padding = tensor.dtype == torch.bool and not tensor.any()
         pad = tensor[padded_rows[0], 0].item() if padded_rows else marks_padding
         return torch.cat([torch.full_like(tensor, pad), tensor], dim=1)

@@ -20,7 +20,8 @@ def group_advantages(rewards: Tensor, scale_by_std: bool = True) -> Tensor:
     if scale_by_std:
         variance = advantages.square().sum(-1, keepdim=True) / (scored.sum(-1, keepdim=True) - 1)
         advantages /= variance.sqrt() + 1e-6
-    # A mean of equal numbers can be off in its last bit, and the division would blow that up.
+    # Force 0 where a group's rewards are all equal: their mean can be off in its last bit, and dividing by
+    # the standard deviation would blow that error up.
     return advantages.masked_fill(equal_groups(rewards)[:, None], 0).flatten().float()
 
 
@@ -61,7 +62,7 @@ def gae(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: float)
 
 
 def whiten(column: Tensor, mask: Tensor) -> Tensor:
-    """Return an `[N, R]` column normalised to mean 0 and variance 1 where `mask` is true, and 0 elsewhere."""
+    """Return an `[N, R]` tensor normalised to mean 0 and variance 1 where `mask` is true, and 0 elsewhere."""
     if (count := int(mask.count_nonzero())) < 2:
         return torch.zeros_like(column)
     centred = column.where(mask, 0)  # the rest is in place, since a column can be hundreds of megabytes

@@ -1,7 +1,7 @@
 """The built-in losses, for `Learner.update`.
 
-Each takes the model's `[n, R]` outputs for some rows of the batch, and the same rows of the columns that the
-recipe passed. Bind any other argument, such as `cfg`, with `functools.partial`.
+Each takes the model's `[n rows, R response positions]` outputs for one microbatch, and the same rows of the
+tensors that the recipe passed to `update`. Bind any other argument, such as `cfg`, with `functools.partial`.
 """
 
 from itertools import groupby
@@ -15,8 +15,8 @@ from padless.batch import Batch, Sequence
 from padless.config import DPOLossConfig, KTOLossConfig, PolicyLossConfig, RewardModelLossConfig
 from padless.losses.reduction import Loss, Mean
 
-# An accuracy counts a chosen reply as the winner only if its log-prob leads by more than this. So a tie stays
-# a tie, whichever way a layout rounds it.
+# DPO's accuracy counts a chosen reply as the winner only if its log-ratio leads by more than this. So
+# rounding, which differs between padding modes, cannot break a tie.
 TIE_MARGIN = 1e-3
 
 
@@ -84,7 +84,7 @@ def bradley_terry_loss(
     chosen, rejected = scores[0::2, -1], scores[1::2, -1]
     losses = -F.logsigmoid(chosen - rejected - margins[0::2]) + cfg.center * (chosen + rejected) ** 2
     metrics = {
-        "accuracy": Mean.of(chosen - rejected > 1e-5),  # a tie stays a tie, whichever way a layout rounds it
+        "accuracy": Mean.of(chosen - rejected > 1e-5),  # the margin keeps rounding from breaking a tie
         "margin": Mean.of(chosen - rejected),
         "score": Mean.of(scores),
     }
@@ -105,7 +105,7 @@ def sampled_kl_loss(logprobs: Tensor, cap: float, weights: Tensor, teacher: Tens
     mask, detached = weights > 0, logprobs.detach()
     gap = (detached - sampled).where(mask, 0)
     estimates = gap.exp().clamp(max=cap) * (detached - teacher).where(mask, 0)
-    # The last factor is 1, and brings in the log-prob's gradient.
+    # `exp(logprobs - detached)` equals 1, but has the gradient of the log-prob.
     total = (weights * estimates * (logprobs - detached).exp()).sum()
     return Loss(total, {"logprob_gap": Mean.of(gap.abs(), mask)})
 
@@ -131,7 +131,7 @@ def policy_loss(
 
     gap = None if sampled is None else (old - sampled).where(mask, 0)
     if cfg.surrogate == "cispo":
-        # A truncated weight still passes its token's gradient, where a clipped ratio passes none.
+        # CISPO caps a detached importance weight, so a capped token still has a gradient, unlike in PPO.
         ratio = (logprobs.detach() - (old if sampled is None else sampled)).where(mask, 0).exp()
         weight = ratio.clamp(max=cfg.importance_cap)
         losses, is_clipped = -weight * advantages * logprobs, weight < ratio
@@ -176,8 +176,8 @@ def value_loss(values: Tensor, clip: float, weights: Tensor, returns: Tensor, ol
 def mismatched(batch: Batch, max_length: int) -> list[Sequence]:
     """Return each prompt joined to a completion of another prompt, from which KTO estimates its KL term.
 
-    Completions are rotated along the batch until they have left their own prompt. A prompt that still meets
-    one of its own is left out, and a sequence that exceeds `max_length` is truncated.
+    Completions are shifted along the batch by the largest number of consecutive rows with one prompt. A row
+    that still gets a completion of its own prompt is left out. Sequences are truncated to `max_length`.
     """
     sequences = batch.sequences
     prompts = [sequence.tokens[: sequence.prompt_length].tobytes() for sequence in sequences]

@@ -70,9 +70,11 @@ def token_weights(mask: Tensor, reduction: str = "token_mean", length: int | Non
             return mask / (len(mask) * mask.sum(-1, keepdim=True).clamp(min=1))
         case "constant_length" if length:
             return mask / (len(mask) * length)
-    raise ValueError(f"Unknown reduction {reduction!r}, or constant_length without a length.")
+    raise ValueError(
+        f"reduction must be token_mean, sequence_mean or constant_length (with `length`), not {reduction!r}."
+    )
 
 
 def pair_weights(rows: int) -> Tensor:
-    """Return `[N]` weights for a mean over the pairs in `rows` rows. Both rows of a pair have its weight."""
+    """Return `[rows]` loss weights that average over preference pairs: each is 1 / the number of pairs."""
     return torch.full((rows,), 2 / rows)

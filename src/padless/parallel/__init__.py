@@ -1,1 +1,1 @@
-"""The processes of a run: their devices, collectives and failures. `model/fsdp.py` shards over them."""
+"""The processes (ranks) of a run: their devices, collectives and failures. Sharding is in `model/fsdp.py`."""

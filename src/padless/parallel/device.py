@@ -29,7 +29,7 @@ def wants_gpu() -> bool:
     if torch.cuda.is_available():
         return True
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1", "NoDevFiles")  # the last is Slurm's
-    # The count comes from NVML, which answers under a driver that is too old for torch's CUDA.
+    # `device_count` asks NVML, so it finds a GPU even if the driver is too old for torch's CUDA build.
     if not hidden and (torch.cuda.device_count() or any(DEVICE_FILES.glob("nvidia[0-9]*"))):
         try:
             torch.cuda.init()
@@ -54,7 +54,8 @@ def prepare_gpu(device: torch.device) -> None:
         if "out of memory" in str(error) or "busy" in str(error):
             raise UserError(f"Another process is using {device}: {first_line(error)}") from error
         raise _unusable_gpu_error(error) from error
-    # On an H100 SDPA prefers cuDNN, which plans for each new shape, and nearly every microbatch has one.
+    # On an H100, SDPA prefers cuDNN, which builds an execution plan for each new input shape. Nearly every
+    # microbatch has a new shape, so that would be slow.
     torch.backends.cuda.enable_cudnn_sdp(False)
 
 
@@ -65,7 +66,10 @@ def free_gpu_memory(device: torch.device) -> int:
 
 
 def value_for_device(values: dict[str, T], device: torch.device) -> T:
-    """Return `values["cpu"]` on a CPU, and else `values["cuda"]`, as the meta device stands in for a GPU."""
+    """Return `values["cpu"]` on a CPU, and otherwise `values["cuda"]`.
+
+    The meta device gets the GPU's value, because it is used to estimate a GPU run.
+    """
     return values["cpu" if device.type == "cpu" else "cuda"]
 
 

@@ -35,7 +35,7 @@ def failed_on_all_ranks(ranks: Ranks, error: Exception) -> bool:
 
 
 def find_failure(ranks: Ranks, error: BaseException) -> bool | None:
-    """Return whether all ranks raised `error`, or the error that it rewords. None if that is not known."""
+    """Return the earlier result of `failed_on_all_ranks` for `error` or its `__cause__`, or else None."""
     for failure, on_all_ranks in ranks.failures:
         if failure is error or failure is error.__cause__:
             return on_all_ranks
@@ -48,5 +48,8 @@ def default_store() -> dist.Store:
 
 
 def store_key(name: str) -> str:
-    """Return a key for this attempt at the job. torchrun's store keeps its keys when the ranks restart."""
+    """Return a key for torch's distributed store that includes torchrun's restart count.
+
+    The store keeps its contents when torchrun restarts the ranks, so old keys must not be reused.
+    """
     return f"padless/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/{name}"

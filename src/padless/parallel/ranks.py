@@ -34,7 +34,8 @@ class Ranks:
     """
 
     def __init__(self) -> None:
-        # `distributed=` decides how to shard. Left set, these make transformers skip loading on most ranks.
+        # padless's `distributed=` setting decides how to shard, so remove accelerate's FSDP variables. If
+        # they stayed set, transformers would skip loading the weights on most ranks.
         for name in list(os.environ):
             if name.startswith(("FSDP_", "ACCELERATE_USE_FSDP")):
                 del os.environ[name]
@@ -105,7 +106,10 @@ class Ranks:
         self.sum(torch.zeros(1))
 
     def leave(self) -> None:
-        """Close the process group once all ranks are done, or torchrun would end those still printing."""
+        """Wait for all ranks, and then close the process group.
+
+        Without the wait, one rank's exit could make torchrun kill the others while they still print.
+        """
         if dist.is_initialized():
             # Not `self.barrier`: a gloo thread that frees a tensor while Python exits aborts the process.
             dist.barrier(dist.new_group(backend="gloo"))
@@ -114,7 +118,10 @@ class Ranks:
 
     @contextmanager
     def deferring_stops(self, must_go_on: Callable[[], bool]) -> Iterator[None]:
-        """Put off stop signals for as long as `must_go_on()` is true. It must agree on all ranks."""
+        """Within this context, put off stop signals while `must_go_on()` is true.
+
+        `must_go_on` must return the same on all ranks.
+        """
         before, self._must_go_on = self._must_go_on, must_go_on
         try:
             yield
@@ -154,7 +161,7 @@ def _count_ranks_per_machine(local_ranks: list[int]) -> int:
     sizes = [end - start for start, end in pairwise([*starts, len(local_ranks)])]
     if min(sizes) != max(sizes):
         raise UserError(
-            f"distributed=hsdp needs machines of one size, and these have from {min(sizes)} to {max(sizes)} "
-            "ranks. Give each the same --nproc, or use distributed=fsdp."
+            f"distributed=hsdp needs the same number of ranks on every machine, but they have "
+            f"{min(sizes)} to {max(sizes)}. Give each machine the same --nproc, or use distributed=fsdp."
         )
     return sizes[0]

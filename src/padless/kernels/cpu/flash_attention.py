@@ -1,7 +1,8 @@
-"""Segment attention on a CPU, with no mask and no copy of a shared prefix.
+"""CPU attention over a packed row, without an attention mask and without copying shared prefixes.
 
-The attention matrix of a packed row is a set of tiles: dense rectangles and causal triangles. Each tile goes
-through torch's CPU flash kernel, and the tiles of each query are merged by their log-sum-exp.
+The nonzero part of the attention matrix is covered with tiles: causal triangles for a sequence's own tokens,
+and dense rectangles for its shared prefix. Each tile goes through torch's CPU flash kernel, and each query's
+results are merged by their log-sum-exp.
 """
 
 from bisect import bisect
@@ -15,13 +16,14 @@ from padless.kernels.cpu import matmul
 from padless.layout.microbatch import Segment
 
 LARGEST_TRIANGLE = 192  # the kernel computes 512 keys at a time, masked or not, so larger ones are halved
-# A rectangle's backward uses oneDNN from this many queries times keys. Each new shape compiles three kernels.
+# The backward pass of an unmasked block of attention uses oneDNN only if it has at least this many scores
+# (queries times keys), because oneDNN compiles three kernels for each new shape.
 MIN_ONEDNN_SCORES = 2**16
 ONEDNN_CHUNK = 512  # queries and keys at a time in that backward
 
 
 class AttentionTile(NamedTuple):
-    """A rectangle, or a causal triangle, of a packed row's attention matrix."""
+    """A block of a packed row's attention matrix: a dense rectangle, or a triangle if `causal`."""
 
     queries: slice
     source: int  # which tensor holds the keys: 0 for the row's, and then one for each cached span
@@ -30,10 +32,10 @@ class AttentionTile(NamedTuple):
 
 
 def plan_tiles(segments: list[Segment], source_ends: list[int]) -> list[AttentionTile]:
-    """Cover the segments' attention with tiles, in an order that has each query's causal tile first.
+    """Cover a packed row's attention matrix with tiles, listing each query's causal tile before its others.
 
-    Neighbouring segments with the same ancestor share one rectangle. `source_ends` has the key position at
-    which each tensor of keys ends.
+    Adjacent sequences that read the same prefix share one rectangle for it. Keys come in several tensors (the
+    row's, then each cached prefix's), and `source_ends` has their cumulative lengths.
     """
     tiles: list[AttentionTile] = []
     queries_by_ancestor: dict[range, list[slice]] = {}
@@ -55,7 +57,7 @@ def plan_tiles(segments: list[Segment], source_ends: list[int]) -> list[Attentio
 
 
 def _tile_triangle(span: slice) -> list[AttentionTile]:
-    """Cover a span's causal attention to itself, halving it into two triangles and a rectangle if large."""
+    """Return tiles for causal attention within `span`: one triangle, or two and a rectangle if it is long."""
     if span.stop - span.start <= LARGEST_TRIANGLE:
         return [AttentionTile(span, 0, span, causal=True)]
     middle = (span.start + span.stop) // 2
@@ -64,9 +66,10 @@ def _tile_triangle(span: slice) -> list[AttentionTile]:
 
 
 class CpuFlashAttention(torch.autograd.Function):
-    """Attention over tiles. Inputs are `[1, heads, tokens, dim]`, and the output `[1, tokens, heads, dim]`.
+    """Attention over a packed row, computed one tile (block of the attention matrix) at a time.
 
-    `kv` is the row's keys, the keys of each cached span, and then the values in the same order.
+    Inputs are `[1, heads, tokens, dim]`, and the output is `[1, tokens, heads, dim]`. `kv` is the row's keys,
+    the keys of each span read from the prefix cache, and then the values in the same order.
     """
 
     @staticmethod
@@ -103,8 +106,9 @@ class CpuFlashAttention(torch.autograd.Function):
             grad_sinks = sinks_backward(grad_output[0], output[0], logsumexp[0].T, sinks)
         grads = [torch.zeros_like(tensor, dtype=torch.float32) for tensor in (query, *kv)]
         grad_keys, grad_values = split_keys_and_values(grads[1:])
-        # The kernel gives each thread entire KV heads, which are few. So every query head gets its own view
-        # of its keys, and all tensors become `[KV heads, query heads of each, tokens, ...]`.
+        # torch's kernel parallelises over KV heads, of which there are few. To use more threads, give each
+        # query head its own view of its keys: all tensors become `[KV heads, query heads per KV head, tokens,
+        # ...]`.
         head_shape = kv[0].shape[1], query.shape[1] // kv[0].shape[1]
         grad_output, query, output, logsumexp, grad_q = (
             tensor[0].unflatten(0, head_shape)
@@ -137,10 +141,10 @@ def _onednn_rectangle_backward(
     logsumexp: Tensor,
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Compute a rectangle's gradients as the flash kernel does, but with oneDNN's faster matmuls.
+    """Return the q, k and v gradients of one unmasked block of attention, using oneDNN's faster matmuls.
 
-    Tensors are `[KV heads, query heads of each, tokens, ...]`. The gradients of keys and values are already
-    summed over the query heads, so their second dimension is 1.
+    Tensors are `[KV heads, query heads per KV head, tokens, ...]`. The gradients of keys and values are
+    already summed over the query heads, so their second dimension is 1.
     """
     key, value = key[:, 0].contiguous(), value[:, 0].contiguous()
     grad_q, grad_k, grad_v = (torch.zeros_like(tensor) for tensor in (query, key, value))
@@ -153,7 +157,8 @@ def _onednn_rectangle_backward(
             neg_logsumexp, neg_delta = -logsumexp[rows].flatten(), -delta[rows].flatten()
             chunks = (tensor[head].split(ONEDNN_CHUNK) for tensor in (key, value, grad_k, grad_v))
             for k, v, grad_k_chunk, grad_v_chunk in zip(*chunks):
-                # Scores are `[keys, queries]`, so that what each query subtracts is the matmul's bias.
+                # Scores are laid out as `[keys, queries]`, so that subtracting each query's log-sum-exp or
+                # delta can be the bias of the matmul.
                 probabilities = linear(k, q, neg_logsumexp).exp_()
                 grad_scores = linear(v, grad_o, neg_delta).mul_(probabilities)
                 grad_v_chunk += linear(probabilities, grad_o.T)

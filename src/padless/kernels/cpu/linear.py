@@ -1,4 +1,4 @@
-"""A faster `forward` for fp32 linear layers on a CPU, which passes over the weights fewer times.
+"""A faster `forward` for fp32 linear layers on a CPU, which reads and writes weight-sized tensors less often.
 
 The parameters are left as they are, so checkpoints, FSDP and LoRA are not affected.
 """
@@ -16,7 +16,7 @@ FEW_ROWS = 128  # up to this many, as in a decode step, BLAS computes `W x^T` fa
 
 
 def install_cpu_linear(model: nn.Module) -> None:
-    """Replace the `forward` of every plain `nn.Linear` in the model."""
+    """Give every `nn.Linear` in the model (but no subclass) a `forward` that is faster on a CPU in fp32."""
     # Bound methods, not partials: `torch.compile` would compile again for each partial.
     for module in model.modules():
         if type(module) is nn.Linear:
@@ -51,7 +51,8 @@ class _AccumulatingLinear(torch.autograd.Function):
         (rows,) = ctx.saved_tensors
         grad_rows = matmul.linear(grad_output, ctx.weight.T) if ctx.needs_input_grad[0] else None
         if ctx.needs_input_grad[1]:
-            # It is None in an update's first microbatch, and under FSDP, which takes each gradient away.
+            # There is no `weight.grad` to add to in an update's first microbatch, or under FSDP, which moves
+            # each gradient into its own shard.
             if ctx.weight.grad is None:
                 return grad_rows, matmul.weight_gradient(grad_output, rows)
             matmul.weight_gradient(grad_output, rows, ctx.weight.grad)

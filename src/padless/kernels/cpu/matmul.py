@@ -1,7 +1,8 @@
-"""Matmuls with weight matrices, outside autograd, by the fastest library that is exact.
+"""The matmuls of linear layers, outside autograd, using oneDNN on the CPUs where that is faster.
 
 On a CPU, torch runs fp32 matmuls in MKL, which on AMD cores with AVX-512 is half as fast as oneDNN. Elsewhere
-these functions are torch's own. The choice never rests on a timing, since a resumed run must round as before.
+these functions are torch's own. The library is never chosen by timing it, because a resumed run must make the
+same choice to get the same rounding.
 """
 
 import os
@@ -18,7 +19,7 @@ GRADIENT_ROWS = 2048  # rows of a weight's gradient computed at a time, so the L
 
 
 def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Return `F.linear` of `[rows, inputs]` and an `[outputs, inputs]` weight, by oneDNN where that suits."""
+    """Return `F.linear` of `[rows, inputs]` and an `[outputs, inputs]` weight, with oneDNN if faster."""
     if len(rows) and suits_onednn(weight):
         return onednn_linear(rows, weight, bias)
     return F.linear(rows, weight, bias)
@@ -71,7 +72,10 @@ def has_onednn(like: Tensor) -> bool:
 
 @cache
 def onednn_is_chosen() -> bool:
-    """Return whether oneDNN is both faster than MKL and exact on this CPU. If faster, bound its caches."""
+    """Return whether oneDNN is faster than MKL on this CPU, and agrees with `F.linear` in fp32.
+
+    If it is faster, this also limits the size of its caches of compiled kernels.
+    """
     if not _is_amd_with_avx512():
         return False
     for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # its own cache, and torch's

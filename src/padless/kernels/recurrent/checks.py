@@ -28,7 +28,7 @@ from padless.kernels.recurrent.recurrences import (
 ROWS, CHANNELS = 2, 64
 PROBE_LENGTH = {"cpu": 37, "cuda": 299}  # longer than any kernel's chunk, and a multiple of none
 Weights = dict[str, Tensor]  # a recurrence's trained fields, by name
-# The module and the package that give transformers a scan's kernel on a GPU.
+# For each scan, the import name and the pip name of the package that has its GPU kernel.
 PACKAGES: dict[type, tuple[str, str]] = {
     DeltaRule: ("fla", "flash-linear-attention"),
     Mamba2Scan: ("mamba_ssm", "mamba-ssm"),
@@ -48,7 +48,10 @@ def missing_package(layers: Iterable[RecurrentLayer]) -> str | None:
 def check_recurrences(
     kernels: str, layers: Iterable[RecurrentLayer], device: torch.device, dtype: torch.dtype
 ) -> float:
-    """Check each kind of layer on these kernels. Return the largest error, or raise `Unsupported`."""
+    """Check each distinct convolution or scan against its reference formula, using `kernels`.
+
+    Returns the largest relative error, or raises `Unsupported`.
+    """
     kinds = distinct_layers(layers)
     lengths = (1, PROBE_LENGTH[device.type])
     return max(_check_layer(kernels, layer, length, device, dtype) for layer in kinds for length in lengths)
@@ -67,7 +70,8 @@ def _check_layer(
     """Compare a layer's output, final state and gradients with its formula's, on `length` tokens."""
     recurrence: Any = to_plain_torch(layer.recurrence) if kernels == PLAIN_TORCH else layer.recurrence
     inputs, weights, formula = probe_case(layer, length, dtype)
-    # Leading draws are discarded here and below, so that these values differ from those of the inputs.
+    # `random_tensors` always starts from the same seed. Its first values are discarded here and below, so
+    # that these tensors differ from the inputs.
     state = random_tensors((3, ROWS, *replace(recurrence, **weights).state_shape(inputs)))[0][2]
     given = [state.to(layer.state_dtype(dtype)), *inputs, *weights.values()]
 
@@ -101,10 +105,10 @@ def _check_layer(
 def probe_case(
     layer: RecurrentLayer, length: int, dtype: torch.dtype
 ) -> tuple[RecurrenceInputs, Weights, Callable[..., Any]]:
-    """Return random inputs and weights for a version of the layer with fewer heads, and its formula.
+    """Return `(inputs, weights, reference formula)` for testing a small version of a recurrent layer.
 
-    The inputs have the dtypes that a model passes, and decay slowly enough that the initial state matters.
-    A formula maps `(recurrence, state, *one token's inputs)` to the output and the next state.
+    The random inputs have the dtypes that a model passes, and decay slowly enough that the initial state
+    matters. The formula maps `(recurrence, state, *one token's inputs)` to the output and the next state.
     """
     recurrence, rows = layer.recurrence, (ROWS, length)
     if isinstance(recurrence, Convolution):

@@ -1,8 +1,8 @@
-"""Redirects a model's convolutions and scans to the `RecurrenceFn` of the current forward pass.
+"""Redirects a hybrid model's convolutions and scans to padless, which runs them correctly on packed rows.
 
-transformers has no interface for these, as it has for attention: its layers call functions of their modelling
-module. So those functions are wrapped. A wrapper calls the original, except inside a block that was given a
-`RecurrenceBackend`.
+transformers has no interface for replacing these, as it has for attention: its layers call functions of their
+`modeling_*.py` module. So those functions are wrapped. A wrapper calls the original, except inside a block
+that was given a `RecurrenceBackend`.
 """
 
 import inspect
@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from padless.kernels.attention import Unsupported
-from padless.kernels.block_forward import BlockRun, current_run, set_context_var
+from padless.kernels.block_forward import BlockContext, current_context, set_context_var
 from padless.kernels.opaque_op import call_eagerly
 from padless.kernels.recurrent.recurrences import (
     Convolution,
@@ -29,7 +29,8 @@ from padless.kernels.recurrent.recurrences import (
     to_plain_torch,
 )
 
-# The two choices of kernels. On a GPU the fast ones are the model's own functions, with any kernel package.
+# The two ways to run convolutions and scans. On a GPU, `FAST_KERNELS` means transformers' own functions,
+# which use a kernel package such as flash-linear-attention if it is installed.
 FAST_KERNELS, PLAIN_TORCH = "recurrent kernels", "recurrences in plain torch"
 # The names of the wrapped functions in transformers' modelling modules.
 CONVOLUTION, DELTA_RULE = "causal_conv1d_fn", "torch_chunk_gated_delta_rule"
@@ -37,7 +38,10 @@ MAMBA2_SCAN, MAMBA2_MIXER = "mamba2_chunk_scan", "mamba2_split_conv1d_scan_combi
 
 
 class RecurrenceBackend(NamedTuple):
-    """How one forward pass runs its convolutions and scans. Blocks receive it under `RECURRENCE_KEY`."""
+    """The function and the kernels with which one forward pass runs its convolutions and scans.
+
+    Transformer blocks receive it as the keyword argument that `RECURRENCE_KEY` names.
+    """
 
     fn: RecurrenceFn
     kernels: str  # `FAST_KERNELS` or `PLAIN_TORCH`
@@ -57,7 +61,7 @@ def intercept_recurrences(model: nn.Module) -> bool:
 
 
 def _wrap(modelling: ModuleType, name: str) -> Callable[..., Any]:
-    """Return the wrapper for the function `name` of one of transformers' modelling modules."""
+    """Return an intercepting wrapper for the convolution or scan `name` of a `modeling_*.py` module."""
     original, module_name = getattr(modelling, name), modelling.__name__
     parameters = tuple(inspect.signature(_HANDLERS[name]).parameters)[2:]  # those of the original function
 
@@ -66,8 +70,8 @@ def _wrap(modelling: ModuleType, name: str) -> Callable[..., Any]:
         if torch.compiler.is_compiling():
             named = {key: value for key, value in kwargs.items() if key in parameters}
             return _record_opaque_call(module_name, name, dict(zip(parameters, args)) | named)
-        if (run := current_run.get()) and run.recurrence:
-            return _HANDLERS[name](run, modelling, *args, **kwargs)
+        if (context := current_context.get()) and context.recurrence:
+            return _HANDLERS[name](context, modelling, *args, **kwargs)
         first = next(value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
         return (plain_function(original) if _is_fp32_on_a_gpu(first) else original)(*args, **kwargs)
 
@@ -76,7 +80,10 @@ def _wrap(modelling: ModuleType, name: str) -> Callable[..., Any]:
 
 
 def _record_opaque_call(module_name: str, name: str, arguments: dict[str, Any]) -> Any:
-    """Record a wrapped call as the opaque operator. A compiled block never asks for a final state."""
+    """While compiling, record a convolution or scan as a custom operator that will run in eager mode.
+
+    It returns no final state, which a compiled block never asks for.
+    """
     if name == MAMBA2_MIXER:
         return _fused_mixer()
     tensors = {key: value for key, value in arguments.items() if isinstance(value, Tensor)}
@@ -95,25 +102,29 @@ def _record_opaque_call(module_name: str, name: str, arguments: dict[str, Any]) 
 def _run_opaque_call(
     _: None, inputs: list[Tensor], module_name: str, name: str, keys: list[str], constants: dict[str, Any]
 ) -> list[Tensor]:
-    """Make the call that `_record_opaque_call` recorded, when the compiled block runs."""
+    """Run the convolution or scan `name` in eager mode, on behalf of a compiled block."""
     wrapper, arguments = getattr(sys.modules[module_name], name), dict(zip(keys, inputs)) | constants
     if name == CONVOLUTION:
         return [wrapper(arguments.pop("hidden_states").mT, **arguments).mT]
     return [wrapper(**arguments)[0] if name == DELTA_RULE else wrapper(**arguments)]
 
 
-def _dispatch(run: BlockRun, recurrence: Recurrence, *inputs: Tensor) -> Tensor:
-    """Hand a recurrence to the pass's `RecurrenceFn`, under a key that is the same in every pass."""
-    run.num_recurrences += 1
-    key = run.block.padless_settings.index, "state", run.num_recurrences
-    if run.recurrence.kernels == PLAIN_TORCH or _is_fp32_on_a_gpu(inputs[0]):
+def _dispatch(context: BlockContext, recurrence: Recurrence, *inputs: Tensor) -> Tensor:
+    """Run a convolution or scan through the current forward pass's `RecurrenceFn`.
+
+    Its state is cached under the block's index and the call's number within the block, which are the same in
+    every microbatch.
+    """
+    context.num_recurrences += 1
+    key = context.block.padless_settings.index, "state", context.num_recurrences
+    if context.recurrence.kernels == PLAIN_TORCH or _is_fp32_on_a_gpu(inputs[0]):
         recurrence = to_plain_torch(recurrence)
-    with set_context_var(current_run, None):  # another library's patch may call the wrapper again
-        return run.recurrence.fn(key, recurrence, inputs)
+    with set_context_var(current_context, None):  # another library's patch may call the wrapper again
+        return context.recurrence.fn(key, recurrence, inputs)
 
 
 def _is_fp32_on_a_gpu(tensor: Tensor) -> bool:
-    """Return whether to avoid Triton's kernels, which round fp32 to TF32 and so fail the self-check."""
+    """Return whether the tensor is fp32 on a GPU. Triton's kernels would round it to TF32."""
     return tensor.is_cuda and tensor.dtype == torch.float32
 
 
@@ -122,7 +133,7 @@ def _original_functions(modelling: ModuleType, *names: str) -> list[Any]:
 
 
 def _convolution(
-    run: BlockRun,
+    context: BlockContext,
     modelling: ModuleType,
     hidden_states: Tensor,  # [1, channels, T]
     weight: Tensor,
@@ -134,11 +145,13 @@ def _convolution(
     if dilation != 1:
         raise Unsupported("its convolutions are dilated")
     sequence_fn, step_fn = _original_functions(modelling, CONVOLUTION, "causal_conv1d_update")
-    return _dispatch(run, Convolution(sequence_fn, step_fn, weight, bias, activation), hidden_states.mT).mT
+    return _dispatch(
+        context, Convolution(sequence_fn, step_fn, weight, bias, activation), hidden_states.mT
+    ).mT
 
 
 def _delta_rule(
-    run: BlockRun,
+    context: BlockContext,
     modelling: ModuleType,
     query: Tensor,
     key: Tensor,
@@ -150,11 +163,11 @@ def _delta_rule(
 ) -> tuple[Tensor, None]:
     sequence_fn, step_fn = _original_functions(modelling, DELTA_RULE, "torch_recurrent_gated_delta_rule")
     rule = DeltaRule(sequence_fn, step_fn, use_qk_l2norm_in_kernel)
-    return _dispatch(run, rule, query, key, value, g, beta), None
+    return _dispatch(context, rule, query, key, value, g, beta), None
 
 
 def _mamba2_scan(
-    run: BlockRun,
+    context: BlockContext,
     modelling: ModuleType,
     hidden_states: Tensor,
     dt: Tensor,
@@ -168,18 +181,20 @@ def _mamba2_scan(
     dt_limit: tuple[float, float] = (0.0, torch.inf),
     **_: Any,
 ) -> Tensor:
-    # Applied here and not in the scan, because padding needs a time step of zero, which a limit would raise.
+    # Apply dt's bias, softplus and limits here and not in the scan. Padding tokens need a dt of exactly zero,
+    # which the lower limit would increase.
     dt = dt.float() + dt_bias.float()
     dt = (F.softplus(dt) if dt_softplus else dt).clamp(*dt_limit)
     sequence_fn, step_fn = _original_functions(modelling, MAMBA2_SCAN, "mamba2_selective_state_update")
-    return _dispatch(run, Mamba2Scan(sequence_fn, step_fn, A, D, chunk_size), hidden_states, dt, B, C)
+    return _dispatch(context, Mamba2Scan(sequence_fn, step_fn, A, D, chunk_size), hidden_states, dt, B, C)
 
 
 def _fused_mixer(*_: Any, **__: Any) -> None:
-    """Disable Mamba-2's fused layer kernel. Given None, the layer calls its convolution and scan instead."""
+    """Stand in for Mamba-2's fused kernel. Returning None makes the layer call its convolution and scan."""
 
 
-# A handler takes the block's run, the modelling module, and then the original function's arguments.
+# The replacement for each wrapped function. It takes the `BlockContext`, the `modeling_*.py` module, and then
+# the original function's arguments.
 _HANDLERS: dict[str, Callable[..., Any]] = {
     CONVOLUTION: _convolution,
     DELTA_RULE: _delta_rule,

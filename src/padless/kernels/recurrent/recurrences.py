@@ -24,8 +24,9 @@ from padless.kernels.prefix_cache import StateKey
 from padless.parallel.device import value_for_device
 
 RecurrenceInputs = tuple[Tensor, ...]  # [n, T, ...] each
-# The most tokens in a scan's chunk, and in one call of transformers' torch fallbacks. Work grows with the
-# square of the chunk size, and of the number of chunks in a call. Larger sizes save a GPU kernel launches.
+# `CHUNK_TOKENS` is the largest chunk size of a chunked scan, and `CALL_TOKENS` the most tokens in one call of
+# transformers' plain-torch scans. Work grows with the square of the chunk size, and of the number of chunks
+# in a call. On a GPU, larger sizes save kernel launches.
 CHUNK_TOKENS = {"cpu": 32, "cuda": 64}
 CALL_TOKENS = {"cpu": 256, "cuda": 1024}
 
@@ -43,7 +44,7 @@ class Convolution:
 
     @property
     def history(self) -> int:
-        """The number of earlier tokens that each output depends on, which is the length of the state."""
+        """The number of earlier tokens that each output depends on: the kernel size minus 1."""
         return self.weight.shape[1] - 1
 
     def state_shape(self, inputs: RecurrenceInputs) -> tuple[int, ...]:
@@ -56,7 +57,7 @@ class Convolution:
         return self.convolve(joined)[:, self.history : joined.shape[1]], joined[:, tokens.shape[1] :]
 
     def convolve(self, tokens: Tensor) -> Tensor:
-        """Convolve from a state of zeros. The caller must drop any outputs past the last token."""
+        """Convolve `[n, T, channels]` tokens with no earlier context. Outputs past T must be dropped."""
         if self.plain or not tokens.is_cpu:
             function = _select_function(self.sequence_fn, self.plain)
             return function(tokens.mT, self.weight, self.bias, activation=self.activation).mT
@@ -91,8 +92,8 @@ class DeltaRule:
         return value.shape[2], key.shape[3], value.shape[3]
 
     def __call__(self, inputs: RecurrenceInputs, state: Tensor | None) -> tuple[Tensor, Tensor]:
-        # padless's own `delta_rule` is the fast path on a CPU, and the plain one on a GPU. In the other two
-        # cases the model's own function runs.
+        # padless's `delta_rule` runs on a CPU without `plain`, and on a GPU with `plain`. Otherwise
+        # transformers' function runs.
         if inputs[0].is_cpu != self.plain:
             return delta_rule(inputs, state, _fit_chunk_size(inputs), self.normalizes)
         run = partial(self._run, self.sequence_fn)
@@ -175,9 +176,9 @@ def plain_function(function: Callable[..., Any]) -> Any:
 
 
 class RecurrenceFn(Protocol):
-    """Runs every convolution and scan of one forward pass, from the right state, and returns its output.
+    """Runs each convolution and scan of one forward pass, continuing every sequence from its own state.
 
-    `key` identifies the call within the model, and is the same in every pass.
+    `key` identifies the layer's call within the model, and is the same in every forward pass.
     """
 
     def __call__(self, key: StateKey, recurrence: Recurrence, inputs: RecurrenceInputs, /) -> Tensor: ...
@@ -206,7 +207,10 @@ def _fit_chunk_size(inputs: RecurrenceInputs) -> int:
 
 
 def _run_in_pieces(run: Callable[..., Any], inputs: RecurrenceInputs, state: Any) -> tuple[Tensor, Tensor]:
-    """Run a torch fallback on `CALL_TOKENS` at a time, with a fitted chunk size in place of its large one."""
+    """Run transformers' plain-torch scan on `CALL_TOKENS` tokens at a time, carrying the state along.
+
+    The chunk size is chosen for the least padding, in place of the model's large default.
+    """
     outputs, limit = [], value_for_device(CALL_TOKENS, inputs[0].device)
     for piece in zip(*(x.split(limit, dim=1) if x.shape[1] > limit else [x] for x in inputs)):
         output, state = run(piece, state, chunk_size=_fit_chunk_size(piece))
@@ -242,7 +246,8 @@ def delta_rule(
     future = torch.ones(chunk_size, chunk_size, dtype=torch.bool, device=decay.device).triu(1)
     pair_decay = (decay - decay.mT).masked_fill(future, -torch.inf).exp()
     total_decay, query = decay.exp(), query * key_dim**-0.5
-    # A token's change to the state depends on the changes of those before it: one triangular system a chunk.
+    # Each token's update of the state depends on the earlier updates in its chunk, so solve one triangular
+    # system per chunk.
     solved = torch.linalg.solve_triangular(
         key @ key.mT * pair_decay * beta, torch.diag_embed(beta[..., 0]), upper=False, unitriangular=True
     )
@@ -263,7 +268,7 @@ def delta_rule(
 
 
 class _ChunkScan(torch.autograd.Function):
-    """The sequential part of the delta rule, on `[chunks, rows * heads, ...]` tensors.
+    """The sequential part of the gated delta rule, on `[chunks, rows * heads, ...]` tensors.
 
     For each chunk, starting from the state S:
 

@@ -1,8 +1,9 @@
-"""Convolutions and scans over a packed row, in which a token follows its ancestors and not its neighbour.
+"""Runs convolutions and scans on a packed row, so that each token continues its own sequence.
 
-A convolution runs once, on a copy of the row that has each segment's predecessors in front of the segment.
-For a scan, segments are cut into runs at the trie's branching points, and runs that do not depend on each
-other are padded and batched into one call.
+In a packed row with shared prefixes, the token before a given one may belong to another sequence. A
+convolution therefore runs on a copy of the row in which each sequence's own tokens are preceded by the last
+few of its prefix. For a scan, the row is cut into *pieces* wherever sequences diverge. Each piece starts from
+the final state of its prefix, and independent pieces are padded and batched into one call.
 """
 
 from bisect import bisect_left
@@ -22,18 +23,24 @@ from padless.layout.microbatch import Positions, Segment
 from padless.parallel.device import value_for_device
 
 START = -1  # the position before a sequence's first token, where the state is zero
-# A branch this near to a known state scans the tokens in between again, which costs less than another state.
+# If a sequence diverges within this many tokens of a stored recurrent state, those tokens are scanned again,
+# which costs less than storing another state.
 MAX_RESCAN = 16
-MAX_RUNS = 64  # the most runs in one call of a scan, since the call holds a state for each
+MAX_PIECES = 64  # the most pieces in one call of a scan, since the call holds a state for each
 CALL_COST = {"cpu": 24, "cuda": 1024}  # the tokens of padding that cost as much as one more call of a scan
-SHORT_RUN = 16  # tokens whose activations in a block take about as much memory as a scan saves for one run
+SHORT_PIECE = (
+    16  # tokens whose activations in a block take about as much memory as a scan saves for one piece
+)
 
 
-class ScanRun(NamedTuple):
-    """Tokens of a packed row that a scan takes in order, starting from the state after position `origin`."""
+class ScanPiece(NamedTuple):
+    """Consecutive tokens of a packed row (`span`) that a recurrent scan processes without interruption.
 
-    origin: int
-    rescanned: list[int]  # positions that are scanned first only for the state. Another run has their outputs
+    The scan starts from the recurrent state after the token at position `previous`.
+    """
+
+    previous: int
+    rescanned: list[int]  # positions scanned before `span` only to reach its state. Their outputs are unused
     span: range
 
     @property
@@ -42,10 +49,10 @@ class ScanRun(NamedTuple):
 
 
 class SegmentRecurrence:
-    """The `RecurrenceFn` of one packed microbatch.
+    """Runs the convolutions and scans of one packed microbatch, continuing each sequence from its prefix.
 
-    It reads the state after each of the cache's `read_spans`, and writes the state after each of its
-    `write_spans`. A cached state belongs to one sequence, and has no batch dimension.
+    It reads from the prefix cache the recurrent state at the end of each of `read_spans`, and writes the
+    state at the end of each of `write_spans`. A cached state has no batch dimension.
     """
 
     def __init__(
@@ -68,7 +75,7 @@ class SegmentRecurrence:
     def _convolve(
         self, convolution: Convolution, row: Tensor, cached: list[Tensor]
     ) -> tuple[Tensor, tuple[Tensor, ...]]:
-        """Return the convolution's output for a `[tokens, channels]` row, and the states to cache."""
+        """Convolve a packed `[tokens, channels]` row. Return the output, and states for the prefix cache."""
         history = convolution.history
         if history not in self._convolution_indices:
             read_spans = self.cache.read_spans.values()
@@ -89,136 +96,149 @@ class SegmentRecurrence:
     def _scan(
         self, scan: Scan, inputs: RecurrenceInputs, cached: list[Tensor]
     ) -> tuple[Tensor, tuple[Tensor, ...]]:
-        """Return the scan's output for the row, and the states to cache."""
+        """Scan a packed row. Return the output, and the recurrent states to write to the prefix cache."""
         input_index, padding_index, output_index = self._scan_indices
-        # One gather and one split serve all calls. The backward of a slice for each would fill an entire row.
+        # Select the inputs of all scan calls at once, and split them. Slicing the row for each call would
+        # make each backward pass allocate a gradient as large as the row.
         gathered = [tensor.squeeze(0).index_select(0, input_index) for tensor in inputs]
         for gate in scan.gates:
             gathered[gate] = gathered[gate].index_fill(0, padding_index, 0)
-        sizes = [len(runs) * runs[0].length for runs in self._calls]
-        # By position, the state after that token.
+        sizes = [len(pieces) * pieces[0].length for pieces in self._calls]
+        # Maps a token's position to the recurrent state after that token.
         states = {span[-1]: state for span, state in zip(self.cache.read_spans.values(), cached)}
         states[START] = torch.zeros((), device=self.device).expand(scan.state_shape(inputs))
         outputs = []
-        for runs, *tokens in zip(self._calls, *(tensor.split(sizes) for tensor in gathered)):
-            call = partial(_scan_runs, scan, runs, [states[run.origin] for run in runs])
-            # A scan saves several states of each run for backward, which outweigh a short run's tokens.
-            if torch.is_grad_enabled() and sum(len(run.span) for run in runs) < SHORT_RUN * (len(runs) - 1):
+        for pieces, *tokens in zip(self._calls, *(tensor.split(sizes) for tensor in gathered)):
+            call = partial(_scan_pieces, scan, pieces, [states[piece.previous] for piece in pieces])
+            # For backward, a scan saves several states for each span in its batch. If the spans are short,
+            # those outweigh the activations, so recompute them instead.
+            if torch.is_grad_enabled() and sum(len(piece.span) for piece in pieces) < SHORT_PIECE * (
+                len(pieces) - 1
+            ):
                 call = partial(checkpoint, call, use_reentrant=False, preserve_rng_state=False)
             output, final_states = call(*tokens)
             outputs.append(output)
-            for run, state in zip(runs, final_states):
-                if run.span[-1] in self._state_positions:
-                    states[run.span[-1]] = state
+            for piece, state in zip(pieces, final_states):
+                if piece.span[-1] in self._state_positions:
+                    states[piece.span[-1]] = state
         output = torch.cat(outputs).index_select(0, output_index)
         return output, tuple(states[position] for position in self.write_positions)
 
     @cached_property
-    def _calls(self) -> list[list[ScanRun]]:
-        runs = split_into_runs(self.segments, self.write_positions)
-        return list(batch_runs(runs, value_for_device(CALL_COST, self.device)))
+    def _calls(self) -> list[list[ScanPiece]]:
+        pieces = split_into_pieces(self.segments, self.write_positions)
+        return list(batch_pieces(pieces, value_for_device(CALL_COST, self.device)))
 
     @cached_property
     def _state_positions(self) -> set[int]:
-        """The positions whose states a later run or the prefix cache needs."""
-        return {run.origin for runs in self._calls for run in runs} | set(self.write_positions)
+        """The token positions after which the recurrent state is kept, to continue from or to cache."""
+        return {piece.previous for pieces in self._calls for piece in pieces} | set(self.write_positions)
 
     @cached_property
     def _scan_indices(self) -> list[Tensor]:
         return [upload(indices, self.device) for indices in _build_scan_indices(self._calls, self.width)]
 
 
-def _scan_runs(
-    scan: Scan, runs: list[ScanRun], states: list[Tensor], *tokens: Tensor
+def _scan_pieces(
+    scan: Scan, pieces: list[ScanPiece], states: list[Tensor], *tokens: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Scan a batch of runs. `tokens` and the output have them end to end, padded to the first's length."""
-    initial = torch.stack(states) if any(run.origin != START for run in runs) else None
-    output, final = scan(tuple(tensor.unflatten(0, (len(runs), -1)) for tensor in tokens), initial)
+    """Scan several token spans (`pieces`) as one batch, each from its own initial state in `states`.
+
+    `tokens` and the output hold the spans end to end, each padded to the length of the first. Returns the
+    output and the final states.
+    """
+    initial = torch.stack(states) if any(piece.previous != START for piece in pieces) else None
+    output, final = scan(tuple(tensor.unflatten(0, (len(pieces), -1)) for tensor in tokens), initial)
     return output.flatten(0, 1), final
 
 
 def _parent_position(segment: Segment) -> int:
-    """Return the position of the token that precedes the segment in its sequence."""
+    """Return the row position of the last token of a sequence's shared prefix, or `START` if it has none."""
     return segment.ancestors[-1][-1] if segment.ancestors else START
 
 
-def split_into_runs(segments: list[Segment], ends: Iterable[int]) -> list[ScanRun]:
-    """Cut the segments into runs, where other segments branch off and after each position in `ends`.
+def split_into_pieces(segments: list[Segment], ends: Iterable[int]) -> list[ScanPiece]:
+    """Cut a packed row into token spans that can each be scanned from a single initial state.
 
-    Every run comes after the one that computes the state at its origin.
+    A span ends where sequences diverge, and at each position in `ends`, since the recurrent state is needed
+    there. Each span is listed after the one whose final state it starts from.
     """
     ends = set(ends)
     cuts = sorted(ends | {_parent_position(segment) for segment in segments})
-    # For a branching point that gets no state of its own: the nearest state, and the positions from there.
+    # For each position where sequences diverge but no state is stored: the position of the nearest stored
+    # state, and the positions to scan again from there.
     detours: dict[int, tuple[int, list[int]]] = {}
-    runs = []
+    pieces = []
     for segment in segments:
         parent = _parent_position(segment)
-        origin, rescanned = detours.get(parent, (parent, []))
+        previous, rescanned = detours.get(parent, (parent, []))
         start, stop = segment.span.start, segment.span.stop
         for cut in cuts[bisect_left(cuts, start) : bisect_left(cuts, stop)]:
-            run = ScanRun(origin, rescanned, range(start, cut + 1))
-            if cut in ends or run.length > MAX_RESCAN:
-                runs.append(run)
-                origin, rescanned, start = cut, [], cut + 1
+            piece = ScanPiece(previous, rescanned, range(start, cut + 1))
+            if cut in ends or piece.length > MAX_RESCAN:
+                pieces.append(piece)
+                previous, rescanned, start = cut, [], cut + 1
             else:
-                detours[cut] = origin, [*rescanned, *run.span]
+                detours[cut] = previous, [*rescanned, *piece.span]
         if start < stop:
-            runs.append(ScanRun(origin, rescanned, range(start, stop)))
-    return runs
+            pieces.append(ScanPiece(previous, rescanned, range(start, stop)))
+    return pieces
 
 
-def batch_runs(runs: list[ScanRun], call_cost: int) -> Iterator[list[ScanRun]]:
-    """Yield the runs of each call of a scan: independent runs of similar length, with the longest first.
+def batch_pieces(pieces: list[ScanPiece], call_cost: int) -> Iterator[list[ScanPiece]]:
+    """Group token spans (`pieces`) into batches, one for each call of the scan kernel.
 
+    The spans of a batch are of similar length, longest first, and none needs another's final state.
     `call_cost` is the cost of one more call, in tokens of padding.
     """
-    origins = {run.origin for run in runs}
+    continued = {piece.previous for piece in pieces}
     depths: dict[int, int] = {}
-    levels: dict[int, list[ScanRun]] = {}
-    for run in runs:
-        depths[run.span[-1]] = depth = depths.get(run.origin, 0) + 1
-        # Runs that no other run continues all go into the last level, where they batch best.
-        levels.setdefault(depth if run.span[-1] in origins else len(runs) + 1, []).append(run)
+    levels: dict[int, list[ScanPiece]] = {}
+    for piece in pieces:
+        depths[piece.span[-1]] = depth = depths.get(piece.previous, 0) + 1
+        # Spans whose final state no other span needs all run last, where they form the largest batches.
+        levels.setdefault(depth if piece.span[-1] in continued else len(pieces) + 1, []).append(piece)
     for _, level in sorted(levels.items()):
-        call: list[ScanRun] = []
-        for run in sorted(level, key=lambda run: -run.length):
-            # Padding takes memory too, so a run is never padded to much more than twice its length.
-            max_length = run.length + min(call_cost, run.length + MAX_RESCAN)
-            if call and (call[0].length > max_length or len(call) == MAX_RUNS):
+        call: list[ScanPiece] = []
+        for piece in sorted(level, key=lambda piece: -piece.length):
+            # Padding takes memory too, so a span is never padded to much more than twice its length.
+            max_length = piece.length + min(call_cost, piece.length + MAX_RESCAN)
+            if call and (call[0].length > max_length or len(call) == MAX_PIECES):
                 yield call
                 call = []
-            call.append(run)
+            call.append(piece)
         yield call
 
 
-def _build_scan_indices(calls: list[list[ScanRun]], width: int) -> tuple[Positions, Positions, Positions]:
-    """Return the indices between a row of `width` tokens and all calls' padded `[n, T]` inputs, end to end.
+def _build_scan_indices(calls: list[list[ScanPiece]], width: int) -> tuple[Positions, Positions, Positions]:
+    """Return index arrays that map a packed row of `width` tokens to the scan's padded batches, and back.
 
-    They are the row position of each input, the inputs that are padding, and the input of each row position.
+    With all batches flattened and concatenated, the arrays are: each batch element's position in the row, the
+    elements that are padding, and each row position's element.
     """
-    total = sum(len(runs) * runs[0].length for runs in calls)
+    total = sum(len(pieces) * pieces[0].length for pieces in calls)
     sources, is_real, outputs = np.empty(total, np.int64), np.zeros(total, bool), np.empty(width, np.int64)
     start = 0
-    for runs in calls:
-        for run in runs:
-            first, stop = start + len(run.rescanned), start + run.length
-            sources[start:first] = run.rescanned
-            sources[first:stop] = np.arange(run.span.start, run.span.stop)
+    for pieces in calls:
+        for piece in pieces:
+            first, stop = start + len(piece.rescanned), start + piece.length
+            sources[start:first] = piece.rescanned
+            sources[first:stop] = np.arange(piece.span.start, piece.span.stop)
             is_real[start:stop] = True
-            outputs[run.span.start : run.span.stop] = np.arange(first, stop)
-            start += runs[0].length
-            sources[stop:start] = run.span[-1]
+            outputs[piece.span.start : piece.span.stop] = np.arange(first, stop)
+            start += pieces[0].length
+            sources[stop:start] = piece.span[-1]
     return sources, np.flatnonzero(~is_real), outputs
 
 
 def _build_convolution_indices(
     segments: list[Segment], cached_spans: Iterable[range], width: int, history: int
 ) -> tuple[Positions, Positions]:
-    """Return indices that put each segment's `history` predecessors before it, and indices that undo this.
+    """Return indices that expand a packed row for a causal convolution, and indices that undo that.
 
-    The first array indexes the concatenation of the row, `history` zeros, and the last `history` inputs of
-    each cached span. The second has the index in the result of each of the row's positions.
+    In the expanded row, each sequence's own tokens come after the `history` tokens that precede them in that
+    sequence. The first array selects it from the concatenation of the row, `history` zeros, and the last
+    `history` inputs of each cached prefix. The second gives each row position's index in the expanded row.
     """
     ends = [START, *(span[-1] for span in cached_spans)]
     outside = {end: width + index * history + np.arange(history) for index, end in enumerate(ends)}
