@@ -63,7 +63,7 @@ class Optimizer:
 
     @torch.no_grad()
     def reduce_gradients(self) -> None:
-        """Sum the gradients over all ranks. Collective."""
+        """Sum the gradients over all ranks. Every rank must call this."""
         for master in self.weights.masters.values():
             if master.grad is None:  # no token reached this weight, but its moments must still decay
                 master.grad = torch.zeros_like(master)
@@ -71,7 +71,7 @@ class Optimizer:
 
     @torch.no_grad()
     def gradient_norm(self) -> float:
-        """Return the L2 norm of the entire gradient. Collective. Call `reduce_gradients` first."""
+        """Return the L2 norm of the full gradient. All ranks must call this, after `reduce_gradients`."""
         gradients = self._gradients()
         if gradients[0].is_cpu:  # row by row, since on a CPU one fp32 sum over a large tensor is inexact
             norms = torch.cat([torch.linalg.vector_norm(grad, dim=-1).flatten() for grad in gradients])

@@ -234,7 +234,7 @@ def _compare(
     dtype: torch.dtype,
     passes: int = 1,  # a second pass adds to an existing gradient, as a second microbatch does
 ) -> float:
-    """Compare each kernel's output and input gradients with the formula's. Return the largest error."""
+    """Compare each kernel's output and input gradients with a reference `formula`. Return the worst error."""
     formula_inputs = [nn.Parameter(tensor.to(dtype).float()) for tensor in inputs]
     expected = formula(*formula_inputs)
     (grad_output,) = random_tensors(expected.shape, seed=1)  # seed 0 would repeat some of the inputs

@@ -37,9 +37,8 @@ def balance_passes(limits: PlanLimits, packers: list[Packer]) -> list[list[Pass]
         # The busiest rank's cost in each pass so far. Another rank's work up to that cost adds no time.
         peak_costs = _elementwise_max([[0.0] * num_passes, *(rank.pinned_costs for rank in ranks)])
         splits = {}
-        for rank in sorted(
-            ranks, key=lambda rank: -rank.min_peak(num_passes)
-        ):  # the most constrained go first
+        # Ranks whose largest microbatch must be the costliest go first, as they set the peaks.
+        for rank in sorted(ranks, key=lambda rank: -rank.min_peak(num_passes)):
             splits[rank] = rank.split(peak_costs)
             peak_costs = _elementwise_max(
                 [peak_costs, rank.pinned_costs + [cost for cost, _ in splits[rank]]]

@@ -91,8 +91,7 @@ class PrefixPlanner:
         trie, budget = PrefixTrie.for_batch(self.batch), self.limits.max_tokens
         assert budget
         unit_index = {seq_id: index for index, unit in enumerate(units) for seq_id in unit}
-        # Subtrees of the prefix tree: their sequence ids, and how many tokens they share with other
-        # sequences.
+        # Each subtree of the prefix tree: its sequence ids, and how many tokens they share with others.
         subtrees = [(sorted(unit_index, key=trie.order.__getitem__), 0)]
         while subtrees:
             seq_ids, parent_depth = subtrees.pop()

@@ -133,15 +133,16 @@ class Ranks:
         return bool(self.signal) and not self._must_go_on()
 
     def stop_if_asked(self) -> None:
-        """Raise `Stopped` on all ranks if any rank has received a stop signal. Collective."""
+        """Raise `Stopped` on all ranks if any rank has received a stop signal. All must call this."""
         if not self._must_go_on() and self.sum(torch.tensor([self.signal])).item():
             raise Stopped
 
 
 def resolve_shard_size(cfg: RunConfig, ranks: Ranks) -> RunConfig:
-    """Return the config with `distributed.shard_size` filled in and validated, under HSDP. Collective.
+    """Return the config with `distributed.shard_size` filled in and validated, if it uses HSDP.
 
     That is the number of neighbouring ranks that shard one replica: by default, the ranks of one machine.
+    Every rank must call this.
     """
     if cfg.distributed.name != "hsdp":
         return cfg

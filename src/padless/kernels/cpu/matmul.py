@@ -52,7 +52,7 @@ def weight_gradient(
 
 
 def suits_onednn(weight: Tensor) -> bool:
-    """Return whether matmuls with this weight should go through oneDNN."""
+    """Return whether oneDNN is in use, and this weight is large enough for it to be faster."""
     return (
         weight.numel() >= SMALLEST_WEIGHT
         and has_onednn(weight)

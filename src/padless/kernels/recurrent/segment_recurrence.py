@@ -28,9 +28,9 @@ START = -1  # the position before a sequence's first token, where the state is z
 MAX_RESCAN = 16
 MAX_PIECES = 64  # the most pieces in one call of a scan, since the call holds a state for each
 CALL_COST = {"cpu": 24, "cuda": 1024}  # the tokens of padding that cost as much as one more call of a scan
-SHORT_PIECE = (
-    16  # tokens whose activations in a block take about as much memory as a scan saves for one piece
-)
+# The activations of this many tokens in a block take about as much memory as the states that a scan saves for
+# one sequence of its batch.
+SHORT_PIECE = 16
 
 
 class ScanPiece(NamedTuple):
