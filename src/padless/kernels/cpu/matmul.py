@@ -52,7 +52,7 @@ def weight_gradient(
 
 
 def suits_onednn(weight: Tensor) -> bool:
-    """Return whether oneDNN is in use, and this weight is large enough for it to be faster."""
+    """Return whether oneDNN is in use, and faster for a weight of this size and memory layout."""
     return (
         weight.numel() >= SMALLEST_WEIGHT
         and has_onednn(weight)
