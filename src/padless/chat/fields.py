@@ -16,13 +16,14 @@ from typing import Any
 from padless.config import DataConfig
 from padless.errors import UserError
 
-# Characters outside strings. Python's parser takes up to a kilobyte of memory for each.
+# The most characters outside string literals to give `ast.literal_eval`, which needs up to 1 KB for each.
 MAX_PYTHON_SYNTAX = 200_000
 _FLAGS: dict[str | float, bool] = {
     **dict.fromkeys(("true", "yes", "good", 1), True),
     **dict.fromkeys(("false", "no", "bad", 0, -1), False),
 }
-# Outside strings, NumPy prints a gap for a list's comma, and an inner list as `array([], dtype=object)`.
+# Matches what NumPy prints differently from Python: no comma between items, and `array([], dtype=object)`
+# around an inner list. String literals are matched too, so that their content is left alone.
 _NUMPY_SYNTAX = re.compile(
     r"""(?P<string>'(?:[^'\\]++|\\.)*+'?|"(?:[^"\\]++|\\.)*+"?)|(?P<gap>(?<=\})\s++(?=\{))"""
     r"|\barray(?=\()|,\s*+dtype=object(?=\))"
@@ -36,7 +37,7 @@ def normalise_name(name: str) -> str:
 
 
 def format_names(names: Iterable[str], limit: int = 12) -> str:
-    """Join names for a message, shortening long names and showing at most `limit` of them."""
+    """Join names with commas for an error message, shortening long ones and showing at most `limit`."""
     shown = [name if len(name) <= 40 else name[:40] + "..." for name in names]
     if len(shown) > limit:
         shown = [*shown[:limit], "..."]
@@ -64,7 +65,10 @@ class VerbatimFloat(float):
 
 
 def to_plain_floats(value: Any) -> Any:
-    """Replace every nested `VerbatimFloat` by a float, so that a template prints it as in transformers."""
+    """Replace every nested `VerbatimFloat` by a plain float, so that a chat template prints 1.50 as 1.5.
+
+    That is how transformers would print the number.
+    """
     if isinstance(value, dict):
         return {key: to_plain_floats(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -78,7 +82,7 @@ def is_null(value: Any) -> bool:
 
 
 def to_text(value: Any, column: str) -> str:
-    """Return a scalar as the text that the file has for it. A missing value becomes the empty string."""
+    """Convert a scalar cell to text, spelled as in the data file. A missing value becomes ""."""
     if isinstance(value, str):
         return value
     if isinstance(value, list | dict | bytes):
@@ -110,7 +114,7 @@ def parse_literal(text: str) -> Any:
 
 
 class UnparsableValue(UserError):
-    """Raised for a string that should serialise a list or an object, and does not."""
+    """Raised for a string that should hold a list or an object, but is neither JSON nor a Python literal."""
 
 
 def parse_structured(value: Any, column: str) -> Any:

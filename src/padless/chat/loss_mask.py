@@ -32,18 +32,18 @@ from padless.chat.tokenizer import ChatTokenizer, find_common_prefix
 from padless.config import DataConfig
 from padless.errors import UserError
 
-# One sequence's text as [context, target, context, target, ...]. The loss covers the odd positions.
+# One sequence's text as [context, reply, context, reply, ...]. Only the replies are trained on.
 TextSpans = list[str]
 RenderFn = Callable[[Messages, bool], str]  # (messages, add_generation_prompt) -> text
 
-_NUM_REPLIES = {"prompts": 0, "replies": 1, "pairs": 2, "labelled": 2}  # the most that a row contributes
+_NUM_REPLIES = {"prompts": 0, "replies": 1, "pairs": 2, "labelled": 2}  # the most replies used per row
 _ENABLE_THINKING = "+data.template_kwargs.enable_thinking=true"
 
 
 class LossMaskSplitter:
-    """Renders dialogues, and splits their text into context spans and the target spans that the loss covers.
+    """Renders dialogues, and splits the text into context (no loss) and targets (the replies to train on).
 
-    With `scored`, the data is for a reward model, and each dialogue stays one span with no target.
+    With `scored`, the data is for a reward model, and each dialogue stays one piece of text with no target.
     """
 
     def __init__(self, data: DataConfig, chat: ChatTokenizer, kind: Kind, scored: bool = False) -> None:
@@ -55,10 +55,10 @@ class LossMaskSplitter:
         self._seen_kwargs: set[str] = set()
 
     def split(self, dialogue: Dialogue) -> list[TextSpans]:
-        """Return the spans of each sequence that the dialogue gives.
+        """Render the dialogue, and return each training sequence as [context, reply, context, reply, ...].
 
-        A preference pair gives two sequences. A conversation gives several if the template rewrites earlier
-        turns, for instance by dropping their reasoning.
+        A preference pair gives two sequences. A conversation gives several if the chat template rewrites
+        earlier turns, for instance by dropping their reasoning.
         """
         replies = dialogue.replies[: self._num_replies]
         if dialogue.raw:
@@ -89,7 +89,7 @@ class LossMaskSplitter:
                 continue
             sequences = self._split_messages(messages, supervised, prefilled, render)
             if self._num_replies == 2 and len(sequences) > 1:
-                raise UnusableRow("with several turns in one reply, which this chat template rewrites")
+                raise UnusableRow("with a multi-turn reply, whose earlier turns the chat template alters")
             if self.chat.is_plain:
                 self._restore_terminator(sequences[-1], reply[supervised[-1] - len(messages)])
             result += sequences
@@ -105,7 +105,11 @@ class LossMaskSplitter:
         return self._split_messages(messages, [len(messages) - 1], prefilled, render)[0][0]
 
     def strip_terminators(self, messages: Messages) -> Messages:
-        """Remove, in place, the EOS tokens and the BOS that data prepared for other trainers often has."""
+        """Remove, in place, any EOS token that the data spells out at the end of an assistant message.
+
+        Data prepared for other trainers often has these. Without a chat template, a leading BOS is removed
+        too.
+        """
         chat = self.chat
         for index, message in enumerate(messages):
             content = message.get("content") or ""
@@ -118,7 +122,7 @@ class LossMaskSplitter:
         return messages
 
     def notes(self) -> list[str]:
-        """Return remarks for the run's summary about the dialogues that have been split."""
+        """Return notes to print at start-up: rows that contain control tokens, and unused template kwargs."""
         notes = []
         if count := self._num_escaped_rows:
             notes.append(
@@ -130,7 +134,7 @@ class LossMaskSplitter:
         return notes
 
     def _split_raw(self, prompt: str, replies: list[str]) -> list[TextSpans]:
-        """Split plain text without a chat template, adding the BOS and the EOS where they are missing."""
+        """Return [prompt, reply] for each reply of a plain-text row, adding BOS and EOS where missing."""
         chat = self.chat
         eos = chat.tokenizer.eos_token or chat.end_of_turn
         texts = [reply if prompt else reply.removeprefix(chat.bos) for reply in replies]
@@ -141,9 +145,11 @@ class LossMaskSplitter:
     def _split_messages(
         self, messages: Messages, supervised: list[int], prefilled: Message | None, render: RenderFn
     ) -> list[TextSpans]:
-        """Split a conversation at its `supervised` messages, with a new sequence where history is rewritten.
+        """Render a conversation as [context, reply, context, reply, ...], one reply per `supervised` index.
 
-        If the prompt prefills the first reply, `prefilled` is that reply with `SENTINEL` after the prefill.
+        A new sequence starts wherever the chat template rewrites earlier turns. If the prompt supplies the
+        start of the first reply, `prefilled` is that reply with the marker `SENTINEL` where the supplied part
+        ends.
         """
         sequences: list[TextSpans] = []
         text_so_far = ""
@@ -173,17 +179,21 @@ class LossMaskSplitter:
         return bool(tools or kwargs) and has_special_token([tools, kwargs])
 
     def _restore_terminator(self, spans: TextSpans, reply: Message) -> None:
-        """End the last target with the terminator that the data has, for a model without a chat template."""
+        """If the data ends `reply` with a stop token, end the text with that token, not the default EOS.
+
+        This applies only to models without a chat template.
+        """
         content = (reply.get("content") or "").rstrip()
         for terminator in filter(content.endswith, self.chat.terminators):
             spans[-1] = spans[-1].removesuffix(self.chat.end_of_turn) + terminator
 
 
 def _find_supervised(messages: Messages, dialogue: Dialogue) -> tuple[Messages, list[int], Message | None]:
-    """Find the assistant messages after the dialogue's prompt that do not have a `weight` of 0.
+    """Find the assistant messages to train on: those after the prompt whose `weight` is not 0.
 
-    Return the messages with any prefill joined to its reply, the supervised indices among them, and the
-    joined reply with `SENTINEL` after the prefill (None without a prefill).
+    If the prompt ends in an unfinished assistant message (a prefill), it is merged with the reply that
+    continues it. Return the messages after that merge, the indices to train on, and a copy of the merged
+    reply with the marker `SENTINEL` at the join (None if there is no prefill to mark).
     """
     start, prefilled = len(dialogue.prompt), None
     if dialogue.continues and start < len(messages) and messages[start]["role"] == "assistant":
@@ -200,18 +210,19 @@ def _find_supervised(messages: Messages, dialogue: Dialogue) -> tuple[Messages, 
 
 
 def _join_prefill(prefill: Message, rest: Message, separator: str) -> Message:
-    """Merge the assistant message that ends a prompt with the reply that continues it."""
+    """Merge the unfinished assistant message that ends a prompt with the reply that continues it."""
     if prefill.get("tool_calls") or any(rest.get(field) for field in REASONING_FIELDS):
         raise UserError(
-            "The prompt ends in the assistant's turn, which cannot be continued if it has a tool call or the "
-            "completion has its own reasoning. End the prompt with a user or tool message."
+            "The prompt ends in an assistant message, but the completion cannot continue it: either that "
+            "message has a tool call, or the completion has a reasoning field. "
+            "End the prompt with a user or tool message."
         )
     content = (prefill.get("content") or "") + separator + (rest.get("content") or "")
     return {key: value for key, value in prefill.items() if key != "weight"} | rest | {"content": content}
 
 
 def adapt_arguments(messages: Messages, render: RenderFn) -> Messages:
-    """Convert tool calls' arguments to the form that the template needs: an object, or JSON text."""
+    """Convert tool calls' arguments to the form that the chat template needs: a dict, or a JSON string."""
     calls = [call.get("function", call) for message in messages for call in message.get("tool_calls") or ()]
     if not calls:
         return messages
@@ -225,7 +236,8 @@ def adapt_arguments(messages: Messages, render: RenderFn) -> Messages:
         except UserError:
             raise error from None
         return converted
-    # A template that expects an object would encode JSON text a second time.
+    # Arguments given as a JSON string must appear verbatim. A template that expects a dict would quote them
+    # again.
     intact = all(text in rendered and json.dumps(text, ensure_ascii=False) not in rendered for text in texts)
     return messages if intact else convert_arguments(dict, messages)
 
@@ -241,12 +253,15 @@ class TargetExtractor:
     def extract(
         self, reply: Message, history: Messages, prompt: str, render: RenderFn, calls_tool: bool
     ) -> str:
-        """Return the reply's target with its terminator. `prompt` is `history`, rendered for generation."""
+        """Return the text that the model must generate for `reply`, including the token that ends the turn.
+
+        `prompt` is `history` rendered with `add_generation_prompt=True`.
+        """
         parts = split_reply(reply, self._tags)
         if parts.reasoning.strip() and self._tags and prompt.rstrip().endswith(self._tags.closer):
             raise self._error(
-                "closes the reasoning in its prompt, and this reply has some",
-                f"Turn its thinking on, which for most templates is {_ENABLE_THINKING}.",
+                "closes the reasoning block in the prompt (thinking is off), but this reply has reasoning",
+                f"Turn thinking on, which for most templates is {_ENABLE_THINKING}.",
             )
 
         def build_target(message: Message, reasoning_block: str = "") -> str:
@@ -265,7 +280,11 @@ class TargetExtractor:
             raise
 
     def _iter_reasoning_variants(self, reply: Message, parts: ReplyParts) -> Iterator[tuple[Message, str]]:
-        """Yield other ways to get a reply's reasoning into its target, as (message, text to prepend)."""
+        """Yield rewrites of `reply` to try when the chat template drops or garbles its reasoning.
+
+        Each is (message, text to put before the rendered message). One moves the reasoning into fields such
+        as `reasoning_content`, and the other writes the `<think>` block without the template's help.
+        """
         if not (parts.reasoning or parts.block):
             return
         answer = {key: value for key, value in reply.items() if key not in REASONING_FIELDS}
@@ -277,29 +296,33 @@ class TargetExtractor:
             yield answer, (parts.block or self._tags.wrap(reasoning)) if reasoning else ""
 
     def _render_reply(self, reply: Message, history: Messages, prompt: str, render: RenderFn) -> str:
-        """Return what the template writes for `reply`, from where that text diverges from the prompt."""
+        """Return what the chat template adds after the generation prompt when `reply` is appended."""
         finished = render([*history, reply], False)
         if finished.startswith(prompt):
             return finished[len(prompt) :]
         suffix = self.chat.generation_suffix
         shared = prompt.removesuffix(suffix)
         if not finished.startswith(shared):
-            # Adding the reply rewrote the history, so compare the texts from the end of its last message.
+            # The template renders earlier turns differently once the reply is added. So put a marker at the
+            # end of the last earlier message, and compare only the text after it.
             marked = [*history[:-1], history[-1] | {"content": (history[-1].get("content") or "") + SENTINEL}]
             _, in_prompt, prompt = render(marked, True).rpartition(SENTINEL)
             _, in_finished, finished = render([*marked, reply], False).rpartition(SENTINEL)
             if not (in_prompt and in_finished):
-                raise self._error("rewrites the turn before a reply, so the reply's start cannot be found")
+                raise self._error(
+                    "drops the end of the message before a reply, so the reply's start cannot be found"
+                )
             shared = prompt if finished.startswith(prompt) else find_common_prefix(prompt, finished)
             suffix = prompt[len(shared) :]
         text = finished[len(shared) :]
         if not suffix.strip() or self._is_empty_reasoning(suffix):
             return text
-        # Any other suffix of the prompt must come right before the content, which must close its tags.
+        # The generation prompt ends in text that the finished dialogue lacks, such as `<answer>`. Accept that
+        # only if the reply's content starts right there and closes each tag that this text opens.
         head = render([*history, reply | {"content": SENTINEL}], False).partition(SENTINEL)[0]
         closed = all(f"</{tag}>" in suffix + text for tag in re.findall(r"<([\w:]+)>", suffix))
         if not (closed and head.rstrip().endswith(shared.rstrip())):
-            fault = f"asks for a reply with {suffix[-60:]!r}, and this reply does not continue that"
+            fault = f"ends the generation prompt with {suffix[-60:]!r}, which this reply does not continue"
             raise self._error(fault)
         return text.removeprefix(suffix.strip())
 
@@ -309,7 +332,7 @@ class TargetExtractor:
         return not text.strip().removeprefix(self._tags.opener).removesuffix(self._tags.closer).strip()
 
     def _fit_reasoning_tags(self, prompt: str, text: str) -> str:
-        """If the prompt opens a reasoning block, make the reply close that block and not open another."""
+        """If the prompt ends in `<think>`, give the reply's `text` a `</think>` but no second `<think>`."""
         tags = self._tags
         if not (tags and prompt.rstrip().endswith(tags.opener)):
             return text
@@ -323,7 +346,10 @@ class TargetExtractor:
         return (f"{space}{tags.closer}{tags.gap}" if space and tags.gap else tags.closer) + text
 
     def _split_terminator(self, text: str, calls_tool: bool) -> tuple[str, str]:
-        """Return the text before the first terminator, and that terminator (the usual one if it has none)."""
+        """Cut `text` at the first token that ends a reply, and return (text before it, that token).
+
+        If there is no such token, the template's usual end-of-turn or end-of-tool-call token is returned.
+        """
         chat = self.chat
         if chat.is_plain:  # text that is already formatted may have terminators in the middle
             return text.removesuffix(chat.end_of_turn), chat.end_of_turn
@@ -332,7 +358,7 @@ class TargetExtractor:
         return text.removesuffix(chat.trailer), chat.end_of_call if calls_tool else chat.end_of_turn
 
     def _check_complete(self, text: str, reply: Message, parts: ReplyParts) -> None:
-        """Raise unless the target has all of the reply's reasoning, answer and tool calls."""
+        """Raise unless the rendered `text` has all of the reply's reasoning, answer and tool calls."""
         calls = reply.get("tool_calls")
         if not _contains_in_order(text, (parts.reasoning, parts.answer)):
             if parts.reasoning and _contains_in_order(text, (parts.answer,)):
@@ -360,15 +386,16 @@ class TargetExtractor:
             openers, closers = openers + 1, closers + 1
         elif prompt.rstrip().endswith(tags.opener):
             openers += 1
-        # An unclosed opener is part of the answer, so it has been subtracted already.
+        # Without a closed reasoning block, the reply's own `<think>` is in `quoted`, so any that is left came
+        # from the template.
         has_extra = max(openers, closers) > 1 if parts.block else openers > 0
         if has_extra:
-            remedy = "Give a reply's reasoning once, and close it."
-            raise self._error(f"writes a {tags.opener} block beside the one in this reply", remedy)
+            remedy = "Give each reply one reasoning block, with its closing tag."
+            raise self._error(f"adds a second {tags.opener} block to a reply that already has one", remedy)
 
 
 def _contains_in_order(text: str, parts: Iterable[str]) -> bool:
-    """Return whether `text` has the parts one after another, allowing for changes in their white space."""
+    """Return whether the strings in `parts` occur in `text` in order, ignoring differences in white space."""
     position = 0
     for part in parts:
         words = (part,) if text.find(part, position) >= 0 else part.split()
@@ -387,7 +414,10 @@ def _parse_arguments(arguments: Any) -> Any:
 
 
 def _contains_words(text: str, value: Any) -> bool:
-    """Return whether `text` has every ASCII word of `value`, which quoting and escaping do not change."""
+    """Return whether every run of ASCII letters and digits in the nested `value` also occurs in `text`.
+
+    Comparing only these ignores how a chat template quotes and escapes the value.
+    """
     position = 0
     for word in _iter_words(value):
         position = text.find(word, position)  # the words are usually in order, which keeps this linear

@@ -1,4 +1,4 @@
-"""Chat messages, and `Dialogue`, the one form that every row of data takes.
+"""Chat messages, and `Dialogue`: a prompt and its replies, to which every dataset row is converted.
 
 Conversations in OpenAI's, Anthropic's, ShareGPT's and similar formats are normalised to transformers'
 messages: each has a standard `role`, a string as `content`, and any tool calls in OpenAI's form.
@@ -28,19 +28,19 @@ ROLES = {
     "developer": "developer",
 }
 MEDIA_NAMES = ("image", "images", "audio", "audios", "video", "videos")  # of columns and of message fields
-# The fields with which trainers take a reply out of the loss, each with the value that does so.
+# Message fields with which other trainers exclude a reply from the loss, and the value that excludes it.
 MASK_FIELDS = {
     **dict.fromkeys(("weight", "loss", "loss_mask", "loss_scale", "loss_weight", "train", "training"), False),
     "masked": True,
 }
-# The fields that padless itself reads. Any other field reaches the model only if the chat template shows it.
-# Reasoning is checked only in replies that are trained on, since a template may drop it from earlier turns.
+# The message fields that padless itself reads. For any other field, `OmissionChecker` checks that the chat
+# template shows it. Reasoning is exempt from that check, since a template may drop it from earlier turns.
 STANDARD_FIELDS = frozenset(
     {"role", "content", "tool_calls", "tool_call_id", *REASONING_FIELDS, *MASK_FIELDS}
 )
 _CONTENT_FIELDS = frozenset({"content", "value", "tool_calls", "function_call", "refusal"})
 
-# The `type` of each part, where a message's content is a list of typed parts.
+# The accepted `type` values where a message's content is a list of blocks, as in `{"type": "text", ...}`.
 _TEXT_TYPES = ("text", "input_text", "output_text", "refusal")
 _REASONING_TYPES = ("reasoning", "thinking", "reasoning_text")
 _CALL_TYPES = ("tool_call", "tool_use", "function_call")
@@ -85,7 +85,10 @@ def is_blank(messages: Messages) -> bool:
 
 
 def build_dialogue(prompt: Messages, replies: list[Messages]) -> Dialogue:
-    """Combine a prompt with its replies. A final assistant message in the prompt is treated as a prefill."""
+    """Build a `Dialogue` from a prompt and its replies.
+
+    If the prompt ends in an assistant message, that is taken as the start of the reply (`continues=True`).
+    """
     last = prompt[-1] if prompt else {}
     if last.get("role") != "assistant" or "tool_calls" in last:
         return Dialogue(prompt, replies)
@@ -130,7 +133,7 @@ _KNOWN_TAGS = (
 
 
 def find_reasoning_tags(template: str) -> ReasoningTags | None:
-    """Return the reasoning tags that a chat template's source mentions. Without any, tags are plain text."""
+    """Return the reasoning tags, such as `<think>`, that occur in a template's Jinja source, or None."""
     return next((tags for tags in _KNOWN_TAGS if tags.opener in template or tags.closer in template), None)
 
 
@@ -151,7 +154,7 @@ def split_reply(message: Message, tags: ReasoningTags | None) -> ReplyParts:
                 return ReplyParts(str(message[name]), content)
     if tags and tags.closer in content:
         reasoning, _, answer = content.partition(tags.closer)
-        # The opener is missing from data that was generated after a prompt that opens the block.
+        # `<think>` may be missing, if the reply was generated from a prompt that already ended in it.
         reasoning, answer = reasoning.lstrip().removeprefix(tags.opener), answer.lstrip()
         if tags.opener not in reasoning:
             return ReplyParts(reasoning, answer, content[: len(content) - len(answer)])
@@ -169,7 +172,7 @@ def to_messages(value: Any, role: str, column: str) -> Messages:
 
 
 def parse_messages(text: str) -> Messages | None:
-    """Return the list of messages that a string serialises, or None if the string is ordinary text.
+    """Parse a string that holds a list of chat messages, or return None if it is ordinary text.
 
     Any other JSON, even a single message, counts as text: it may be what the model should learn to write.
     """
@@ -197,13 +200,13 @@ def parse_messages_strict(text: str, column: str) -> Messages | None:
     if is_list and _ROLE_FIELD.search(text) and _CONTENT_FIELD.search(text) and parse_literal(text) is None:
         raise UserError(
             f"{column} looks like messages but is neither JSON nor a Python list: it may be cut short. "
-            "Save the data as JSONL. If it is meant as text, make it a message's content."
+            "Save the data as JSONL. If the value is meant as text, put it in a message's `content`."
         )
     return None
 
 
 def normalise_weight(message: Message) -> Message:
-    """Set `weight` to 0 on an assistant message that any of `MASK_FIELDS` excludes from the loss."""
+    """Set `weight` to 0 (no loss) on an assistant message marked `train: false`, `masked: true` or so."""
     if message["role"] != "assistant":
         return message
     for name in MASK_FIELDS.keys() & message.keys():
@@ -253,7 +256,9 @@ def _normalise_message(turn: Any, column: str) -> Message:
         from_parts = _parts_to_fields(content, role, column)
         content = from_parts.pop("content")
         if twice := [field for field in from_parts if fields.get(field)]:
-            raise UserError(f"A message in {column} has {twice[0]} both as a field and among its parts.")
+            raise UserError(
+                f"A message in {column} has {twice[0]} both as a field and as a block in its `content` list."
+            )
         fields |= from_parts
     if fields:
         if content == "":
@@ -269,12 +274,15 @@ def _normalise_message(turn: Any, column: str) -> Message:
 
 
 def _normalise_call(call: Any) -> dict[str, Any]:
-    """Bring a tool call to OpenAI's form. Keys keep their order, as some templates print the whole call."""
+    """Convert a tool call to OpenAI's form, `{"type": "function", "function": {...}}`.
+
+    The dict keys keep their order, because some chat templates print the whole call.
+    """
     if isinstance(call, dict) and "function" not in call:
         function = {key: value for key, value in call.items() if key not in ("id", "type")}
         call = {"type": "function", "function": function} | ({"id": call["id"]} if "id" in call else {})
     if not (isinstance(call, dict) and isinstance(call["function"], dict) and call["function"].get("name")):
-        raise UserError("A tool call needs its function's name.")
+        raise UserError("A tool call in the data has no function `name`.")
     function = call["function"]
     if function.get("arguments") is not None:
         return call
@@ -304,7 +312,10 @@ def _split_tool_results(turn: Any) -> list[Any]:
 
 
 def _parts_to_fields(parts: list[dict[str, Any]], role: str, column: str) -> dict[str, Any]:
-    """Convert typed content parts to `content` and, where present, `reasoning_content` and `tool_calls`."""
+    """Convert content blocks such as `{"type": "text", ...}` to the fields of a transformers message.
+
+    The result has `content` and, where present, `reasoning_content` and `tool_calls`.
+    """
     supported = (*_REASONING_TYPES, *_TEXT_TYPES, *_CALL_TYPES) if role == "assistant" else _TEXT_TYPES
     for part in parts:
         if part["type"] not in supported:
@@ -312,8 +323,9 @@ def _parts_to_fields(parts: list[dict[str, Any]], role: str, column: str) -> dic
     order = [next(n for n, types in enumerate(_PART_ORDER) if part["type"] in types) for part in parts]
     if order != sorted(order):
         raise UserError(
-            f"A reply in {column} has its parts in the order {format_names(part['type'] for part in parts)}. "
-            "A chat template writes the reasoning, then the text, then the calls. Split it into messages."
+            f"A reply in {column} has content parts in the order "
+            f"{format_names(part['type'] for part in parts)}, but a chat template writes reasoning, then "
+            "text, then tool calls. Split the reply into several messages."
         )
     reasoning, texts, calls = ([part for part in parts if part["type"] in types] for types in _PART_ORDER)
     fields: dict[str, Any] = {"content": "".join(_read_part_text(part, column) for part in texts)}
@@ -329,9 +341,11 @@ def _read_part_text(part: dict[str, Any], column: str) -> str:
     value = next((part[key] for key in keys if part[key] is not None), "")
     if _is_part_list(value):  # Mistral nests its reasoning
         return str(_parts_to_fields(value, "user", column)["content"])
-    # A part may have only a `type`, because a null `text` is dropped when Arrow data is read.
+    # Accept a block with only a `type` as empty text: reading Arrow data drops a null `text` field.
     if isinstance(value, list | dict | bytes) or not (keys or len(part) == 1):
-        raise UserError(f"A {part['type']!r} part in {column} needs a string as its `text` or `value`.")
+        raise UserError(
+            f"A {part['type']!r} part of a message in {column} needs a string as its `text` or `value`."
+        )
     return str(value)
 
 

@@ -23,7 +23,7 @@ from padless.errors import UserError, first_line
 
 _PROMPT_TAIL_CHARACTERS = 200  # enough to hold any start of the reply that a generation prompt writes
 
-# Unique words for the parts of a probe reply, to find where the template puts each part.
+# Unique marker strings for a dummy reply, to find where the chat template puts each part of it.
 PROBE_REASONING = f"{SENTINEL}xreasoning"
 PROBE_TEXT = f"{SENTINEL}xtext"
 PROBE_ARGUMENT = f"{SENTINEL}xargument"
@@ -38,12 +38,13 @@ _TOOLS = [
     {"type": "function", "function": {"name": _CALL.name, "description": "Looks", "parameters": _PARAMETERS}}
 ]
 _TOOL_MESSAGE = {"role": "tool", "name": _CALL.name, "tool_call_id": _CALL.id, "content": _PROBE_RESULT}
-# Some response templates strip an argument, keep its escapes or end it early, or find a call in prose.
+# Test inputs for choosing a response template. A poorly fitting one strips spaces from such an argument,
+# leaves it escaped or ends it early, or mistakes the prose answer for a tool call.
 _AWKWARD_ARGUMENTS = (" a ", "a\nb", "a\\b", "it's", 'a "b"', "a(b), c(d)", "2")
 _AWKWARD_ANSWER = "So, f(x)\ng(y)"
 _USE_TOOL_TEMPLATE = (
-    "env=tools needs one that has them: set data.chat_template=chatml_tools for a ChatML model such as "
-    "SmolLM2, or name a Jinja file."
+    "env=tools needs a template that supports tools: set data.chat_template=chatml_tools for a ChatML model "
+    "such as SmolLM2, or give the path of a Jinja file."
 )
 
 
@@ -56,10 +57,11 @@ class ParsedReply(NamedTuple):
 
 
 class ReplyParser:
-    """Parses sampled text by a response template. Malformed text gives calls with errors, and never raises.
+    """Splits generated text into reasoning, answer and tool calls, using a transformers response template.
 
-    Without `tools`, text that looks like a call stays text. `probe_prompt` is any question, rendered for
-    generation. The constructor raises ValueError if the template is invalid.
+    Parsing never raises: a malformed tool call is returned with an error message. Without `tools`, text that
+    looks like a call stays text. `probe_prompt` is any dummy question, rendered with the generation prompt.
+    The constructor raises ValueError if the response template is invalid.
     """
 
     def __init__(
@@ -84,7 +86,8 @@ class ReplyParser:
         self._delimited_fields = [field for field in loaded.fields.values() if field.open_re]
         if loaded.start_anchor_re.search(probe_prompt):
             prefill = loaded.truncate_past_last_anchor(probe_prompt)
-            # A block that the prompt closes, as when thinking is off, is no part of the reply.
+            # If the prompt also closes the block, as with `<think></think>`, the reply does not start inside
+            # it.
             if not any(field.close_re and field.close_re.search(prefill) for field in self._delimited_fields):
                 self._prefill = prefill
         if tools and CALLS_FIELD in loaded.fields:
@@ -97,10 +100,10 @@ class ReplyParser:
             self.tags = None
 
     def find_prefill(self, prompt: str) -> str:
-        """Return the start of the reply that a generation prompt has already written, such as `<think>`.
+        """Return the opening tag, such as `<think>`, with which the prompt has begun the reply, or "".
 
-        This is not simply the text after the last `start_anchor`. Some chat templates write no new anchor
-        after a tool result, and the last anchor is then before the call that has just been run.
+        Taking the text after the last assistant header (the response template's `start_anchor`) would be
+        wrong: some chat templates write no new header after a tool result.
         """
         tail = prompt[-_PROMPT_TAIL_CHARACTERS:]
         if self.tags:
@@ -115,7 +118,10 @@ class ReplyParser:
         return ""
 
     def parse(self, text: str, terminator: str) -> ParsedReply:
-        """Parse a reply. `text` excludes the `terminator`, which is "" if generation was cut off."""
+        """Split a reply into reasoning, answer and tool calls.
+
+        `terminator` is the stop token that followed `text`, or "" if generation was cut off.
+        """
         reasoning, text = self._split_reasoning(text, terminator)
         if self._text_template is None:
             before, after = self.answer_wrapper
@@ -131,7 +137,7 @@ class ReplyParser:
         with suppress(Exception):  # if a field of a user's template does not parse, the text stays as it is
             message = self.tokenizer.parse_response(rest, self._text_template, prefix="")
         for field in filter(None, map(self._text_template.fields.get, REASONING_FIELDS)):
-            # An empty block is missing from the message, but still counts as reasoning.
+            # `parse_response` omits an empty reasoning block, which must still give "" and not None.
             if field.name in message or (field.open_re and field.open_re.search(rest)):
                 reasoning = _join_text(message.get(field.name))
         content = _join_text(message.get("content")).removesuffix(terminator).strip()
@@ -144,7 +150,7 @@ class ReplyParser:
         if text.lstrip().startswith(tags.opener):
             reasoning, _, answer = text.lstrip().removeprefix(tags.opener).partition(tags.closer)
             return reasoning.strip(), answer.lstrip()
-        # A model may leave the opener out. A closer then ends its reasoning, unless a call only quotes it.
+        # A model may omit `<think>`. Its reasoning then ends at the first `</think>` outside a tool call.
         pattern = regex.compile(regex.escape(tags.closer))
         if self._call_format:
             closer = ToolCallReader(self._call_format, text + terminator, terminator).find_outside(pattern, 0)
@@ -153,7 +159,7 @@ class ReplyParser:
         return (text[: closer.start()].strip(), text[closer.end() :].lstrip()) if closer else (None, text)
 
     def _find_calls(self, text: str, terminator: str) -> Iterator[tuple[int, int, list[ParsedCall]]]:
-        """Yield (start, end, calls) for each tool call that is outside other fields, such as reasoning."""
+        """Yield (start, end, parsed calls) for each tool-call block in `text` that is outside reasoning."""
         if not self._call_format:
             return
         reader, position = ToolCallReader(self._call_format, text, terminator), 0
@@ -189,7 +195,7 @@ def _join_text(value: Any) -> str:
 
 
 class ReplyFormat:
-    """How a chat template accepts and writes an assistant message, found out by rendering probe dialogues.
+    """How a chat template formats an assistant message, detected by rendering dummy dialogues with it.
 
     Attributes:
         reasoning_field: the message field for reasoning, or None if that goes between tags in the content.
@@ -208,7 +214,7 @@ class ReplyFormat:
         self._allows_all_parts = True  # reasoning, text and calls in one message
         if has_tools:
             self._probe_tools()
-        # What a model writes between its last word and the terminator, such as `"}</tool_call>`.
+        # What a model writes between its text or last argument and the stop token, such as `"}</tool_call>`.
         self._closers = {
             PROBE_TEXT: self._find_closer(PROBE_TEXT, self.build_message(None, PROBE_TEXT, [])),
             PROBE_ARGUMENT: self._find_closer(PROBE_ARGUMENT, self.build_message(None, "", [_CALL])),
@@ -232,9 +238,10 @@ class ReplyFormat:
         return convert_arguments(self._arguments_type, [message])[0]
 
     def find_text_after_probe(self, rendered: str) -> str | None:
-        """Return the rendered text from a probe reply's terminator on, or None if the reply was left out.
+        """Return what follows a dummy reply in `rendered`, from the reply's end-of-turn token on.
 
-        A probe reply has `PROBE_TEXT` as its text, or `PROBE_ARGUMENT` as its last call's argument.
+        The dummy reply is found by a marker string: `PROBE_TEXT` as its text, or `PROBE_ARGUMENT` as its last
+        tool call's argument. Return None if the chat template left the reply out.
         """
         start, word = max((rendered.rfind(word), word) for word in self._closers)
         if start < 0:
@@ -246,20 +253,25 @@ class ReplyFormat:
         return rest[terminator.start() :] if terminator else None
 
     def check_role(self, role: str) -> None:
-        """Raise if the template drops an observation with this role, as some do a late system message."""
+        """Raise if the chat template silently drops an environment's message with this role after a reply.
+
+        Some templates do that to a system message in the middle of a conversation.
+        """
         if role not in self._checked_roles:
             messages = [self.build_message(None, PROBE_TEXT, []), _TOOL_MESSAGE | {"role": role}]
             if _PROBE_RESULT not in self._render([PROBE_QUESTION, *messages], True):
                 raise self.chat.template.error(
-                    f"leaves out an observation's {role} message", "Give the observation the role user."
+                    f"leaves out a {role} message that the environment returned",
+                    "Return it with the role user.",
                 )
             self._checked_roles.add(role)
 
     def build_parser(self, tools: list[Any] | None, name: str | None, key: str) -> ReplyParser:
-        """Build the parser for the response template `name`, or else for one that suits the chat template.
+        """Build a reply parser from the response template `name`, or pick a template if `name` is None.
 
-        The best template parses the most probe replies correctly. On a tie, the tokenizer's own one wins.
-        `key` is the config key that names a response template, for messages.
+        The pick is the template that correctly parses the most dummy replies, as the chat template writes
+        them. On a tie, the tokenizer's own response template wins. `key` is the config key to cite in error
+        messages.
         """
         if name is not None:
             return self._build_named_parser(tools, name, key)
@@ -274,8 +286,8 @@ class ReplyFormat:
             return ReplyParser(chat, best, tools, self._probe_prompt)
         if tools:
             raise chat.template.error(
-                "writes tool calls in a form that no built-in response template reads",
-                f"Describe the form in a JSON file, and name it with {key}.",
+                "writes tool calls in a format that no built-in response template can parse",
+                f"Write a transformers response template for it as a JSON file, and set {key} to that path.",
             )
         parser = ReplyParser(chat, None, None, self._probe_prompt)
         with suppress(UserError):
@@ -293,13 +305,13 @@ class ReplyFormat:
         if tools and not self._round_trips(template):
             example = self._render_target(None, "", [_CALL]).replace(PROBE_ARGUMENT, "a")
             raise UserError(
-                f"{key}={name} cannot read a call as the chat template writes it: "
-                f"{example!r}. Name another, or leave it unset."
+                f"{key}={name} cannot read a tool call as the chat template writes it: "
+                f"{example!r}. Choose another response template, or leave {key} unset."
             )
         return parser
 
     def _round_trips(self, template: ResponseTemplate) -> bool:
-        """Return whether a response template recovers a probe reply from the chat template's text for it."""
+        """Return whether this response template parses a dummy reply as the chat template writes it."""
         with suppress(ValueError, TypeError, UserError):
             parser = ReplyParser(self.chat, template, self._tools, self._probe_prompt)
             if self._tools:
@@ -309,7 +321,10 @@ class ReplyFormat:
         return False
 
     def _score_template(self, template: ResponseTemplate) -> int:
-        """Count the awkward replies that a response template parses correctly, such as quoted tags."""
+        """Count how many tricky dummy replies the response template parses correctly.
+
+        An example is a tool call whose argument contains `</tool_call>`.
+        """
         parser = ReplyParser(self.chat, template, self._tools, self._probe_prompt)
         tags = set(re.findall(r"<[^<>]+>", self._render_target(None, "", [_CALL])))
         texts = [*_AWKWARD_ARGUMENTS, *(f"a{tag}b" for tag in tags - self.chat.terminators)]
@@ -332,7 +347,7 @@ class ReplyFormat:
         return parser.parse(prefill + target.removesuffix(terminator), terminator)
 
     def _render_target(self, reasoning: str | None, text: str, calls: list[ToolCall]) -> str:
-        """Return the text that a model would generate for this reply to the probe question."""
+        """Return the text that a model would generate to give this reply to a dummy user question."""
         reply = self.build_message(reasoning, text, calls)
         extractor = TargetExtractor(self.chat)
         return extractor.extract(reply, [PROBE_QUESTION], self._probe_prompt, self._render, bool(calls))
@@ -345,7 +360,10 @@ class ReplyFormat:
         return None if self.chat.reasoning_tags else REASONING_FIELDS[0]
 
     def _probe_tools(self) -> None:
-        """Check that the template shows tools, calls and results, and find out which forms it accepts."""
+        """Render dummy tool calls to check that the chat template shows tools, calls and results.
+
+        Also record whether the template needs arguments as JSON text, and whether it allows parallel calls.
+        """
         error, build = self.chat.template.error, self.build_message
         if _CALL.name not in self._probe_prompt:
             raise error("leaves out the tools", _USE_TOOL_TEMPLATE)
@@ -369,5 +387,5 @@ class ReplyFormat:
         return self.chat.render(messages, self._tools, generate)
 
     def _try_render(self, *messages: Message, generate: bool = False) -> str:
-        """Render the probe question and the messages, or return "" if the template rejects them."""
+        """Render a dummy user question and then `messages`, or return "" if the chat template raises."""
         return self.chat.template.try_render(PROBE_QUESTION, *messages, tools=self._tools, generate=generate)

@@ -20,27 +20,32 @@ _NEXT_MESSAGE = r"(?:<\|start\|>assistant)?"
 
 
 def _build_template(anchor: str, function: Any, others: Any = None, **calls: Any) -> ResponseTemplate:
-    """Build a response template from the settings of its `tool_calls` field and any `others` fields."""
+    """Build a response template for `tokenizer.parse_response`.
+
+    `anchor` is the header of an assistant turn, and `function` maps a parsed call to its name and arguments.
+    `calls` are the other settings of the `tool_calls` field, and `others` are any further fields.
+    """
     calls |= {"repeats": True, "transform": {"type": "function", "function": function}}
     fields = {"content": {"close": "<|im_end|>"} if anchor == _CHATML else {}, CALLS_FIELD: calls}
     return {"defaults": {"role": "assistant"}, "start_anchor": anchor, "fields": fields | (others or {})}
 
 
 def _build_tagged_arguments(key: str, first_tag: str, closer: str) -> dict[str, Any]:
-    """Build the settings that parse XML-style arguments: the regex `key`, an unescaped value, and `closer`.
+    """Build response-template settings that parse arguments such as `<parameter=x>value</parameter>`.
 
-    `first_tag` is the tag with which `key` starts. A value may quote these tags: complete arguments inside it
-    are skipped, and a closer ends it only if another argument or the end of the call follows.
+    The regex `key` matches all that precedes the value, and starts with `first_tag`. `closer` follows the
+    value. Values are not escaped and may contain these tags, so `closer` ends a value only if another
+    argument or the end of the call comes next.
     """
     plain, bare_closer = f"(?!{first_tag}|{closer}).", closer.removeprefix(r"\n?")
     quoted = f"{first_tag}(?:(?!{first_tag}|{bare_closer}).)*+{bare_closer}"
-    # If one value never ends, no later one does: (*SKIP) saves searching again from each of them.
+    # If one value has no closing tag, no later one has: (*SKIP) avoids a quadratic search for it.
     value = f"(?P<value>(?:{plain}|{quoted})*+|.*?|.*+(*SKIP)(*FAIL))"
     pattern = rf"{key}{value}{closer}(?=\s*(?:{first_tag}|\Z))"
     return {"content": "xml-inline", "content_args": {"tag_pattern": pattern}}
 
 
-# These need no field for `<think>` blocks, which `ReplyParser` finds by the reasoning tags.
+# These templates need no field for `<think>` blocks, because `ReplyParser` splits those off first.
 BUILT_IN_TEMPLATES: dict[str, ResponseTemplate] = {
     # Qwen2.5 and Qwen3
     "hermes": _build_template(_CHATML, "{content}", open="<tool_call>", close="</tool_call>", content="json"),
@@ -51,7 +56,7 @@ BUILT_IN_TEMPLATES: dict[str, ResponseTemplate] = {
         close_pattern=r"</function>\s*</tool_call>",
         **_build_tagged_arguments(r"<parameter=(?P<key>[^<>\n]+)>\n?", "<parameter=", r"\n?</parameter>"),
     ),
-    # A call is bare JSON, so only its keys tell it from an answer in JSON.
+    # Llama 3 writes a call as JSON with no tag, so only keys such as "name" tell it from a JSON answer.
     "llama3": _build_template(
         "<|start_header_id|>assistant<|end_header_id|>\n\n",
         {"name": "{content.name}", "arguments": "{content.parameters}"},
@@ -68,7 +73,7 @@ BUILT_IN_TEMPLATES: dict[str, ResponseTemplate] = {
             r"<arg_key>(?P<key>[^<]+)</arg_key>\s*<arg_value>", "<arg_key>", "</arg_value>"
         ),
     ),
-    # The chat template puts the recipient before the channel, and the model often puts it after.
+    # gpt-oss's template writes `to=functions.x` before `<|channel|>`, but the model often writes it after.
     "gpt_oss": _build_template(
         "<|start|>assistant",
         _NAMED,

@@ -1,4 +1,4 @@
-"""Tokenise a special token that is spelled out inside a message as plain text, so it cannot forge a turn.
+"""Tokenise a special token inside a message's text as plain text, so that it cannot fake a chat turn.
 
 1. Before the chat template runs, each special token in a message is replaced by a unique placeholder.
 2. In the rendered text, placeholders and special tokens are swapped. The message has its own spelling back,
@@ -50,15 +50,15 @@ class SpecialTokenEscaper:
         return isinstance(value, list) and any(map(self.occurs_in, value))
 
     def swap(self, value: Any) -> Any:
-        """Replace special tokens by their placeholders, and placeholders by their special tokens."""
+        """Swap special tokens and their placeholders (unique stand-in strings) in all strings of `value`."""
         return self._replace(value, self._swap_pattern)
 
     def escape(self, value: Any, only: re.Pattern[str] | None = None) -> Any:
-        """Replace special tokens by their placeholders: all of them, or those that `only` matches."""
+        """Replace special tokens by unique placeholder strings: all tokens, or those that `only` matches."""
         return self._replace(value, only or self._token_pattern)
 
     def unescape(self, text: str) -> str:
-        """Replace placeholders by their special tokens."""
+        """Undo `escape`: turn each placeholder string back into the special token that it stands for."""
         return self._replace(text, compile_any(self.placeholders.values())) if has_placeholder(text) else text
 
     def _replace(self, value: Any, pattern: re.Pattern[str]) -> Any:
@@ -69,21 +69,25 @@ class SpecialTokenEscaper:
         return [self._replace(item, pattern) for item in value] if isinstance(value, list | tuple) else value
 
     def encode(self, text: str) -> list[int]:
-        """Tokenise rendered text, encoding each placeholder as the plain text of its special token."""
+        """Tokenise rendered text. A special token that `escape` replaced is encoded as ordinary text."""
         if self.backend is not None:
             tokenizer, original_ids, special_ids = self._placeholder_tokenizer
             ids = tokenizer.encode(self.swap(text), add_special_tokens=False).ids
-            # A Unigram model may have the special token in its base vocabulary, and produce it anyway.
+            # Fail if a special token's id appears anyway, as it can if a Unigram base vocabulary contains it.
             if special_ids.isdisjoint(token for token in ids if token not in original_ids):
                 return [original_ids.get(token, token) for token in ids]
         token = next(token for token, placeholder in self.placeholders.items() if placeholder in text)
-        raise UserError(f"A message holds {token}, which this tokenizer cannot keep as text. Remove it.")
+        raise UserError(
+            f"A message contains the special token {token}, which this tokenizer cannot keep as text. "
+            "Remove it from the message."
+        )
 
     @cached_property
     def _placeholder_tokenizer(self) -> tuple[Any, dict[int, int], set[int]]:
-        """Copy the backend, and rename the copy's special tokens to their placeholders.
+        """A copy of the fast tokenizer in which each special token is renamed to its placeholder string.
 
-        Returns the copy, a map from its added tokens' ids to the original ids, and the special tokens' ids.
+        The copy therefore splits a literal `<|im_end|>` into ordinary tokens. The value is (the copy, a map
+        from its added tokens' ids to the original ids, the special tokens' ids).
         """
         state = json.loads(self.backend.to_str())
         for token in state["added_tokens"]:

@@ -10,7 +10,7 @@ from padless.chat.messages import SENTINEL, STANDARD_FIELDS, Message
 from padless.config import DataConfig
 from padless.errors import UserError, first_line
 
-USE_ANOTHER_TEMPLATE = "Give another with data.chat_template."
+USE_ANOTHER_TEMPLATE = "Choose another template with data.chat_template."
 
 # A field is metadata if the last word of its name is one of these, as in `openai_id` and `created_at`.
 _METADATA_SUFFIXES = frozenset(
@@ -48,7 +48,7 @@ class ChatTemplate:
         """Return the messages as text. `generate` is transformers' `add_generation_prompt`."""
         try:
             if self._can_render_directly and not (tools or kwargs) and _are_plain_text(messages):
-                # transformers has nothing to prepare here, and its preparation costs more than the template.
+                # Fast path: for plain messages, the setup in `apply_chat_template` costs more than rendering.
                 compiled, variables = self._compiled
                 variables = variables | {"messages": messages, "add_generation_prompt": generate}
                 return "".join(compiled.root_render_func(compiled.new_context(variables, shared=True)))
@@ -67,7 +67,7 @@ class ChatTemplate:
 
     @cached_property
     def _compiled(self) -> tuple[Any, dict[str, Any]]:
-        """The template as transformers compiles it in Jinja's sandbox, and the variables of every render."""
+        """The Jinja template as transformers compiles it, and the variables that every render gets."""
         from transformers.utils.chat_template_utils import _compile_jinja_template
 
         compiled = _compile_jinja_template(self.source)
@@ -76,7 +76,7 @@ class ChatTemplate:
         return compiled, compiled.globals | defaults | self.kwargs
 
     def error(self, fault: str, remedy: str = USE_ANOTHER_TEMPLATE) -> UserError:
-        """Build the error "The chat template {fault}.", followed by the remedy and the template's origin."""
+        """Build the error "The chat template {fault}. {remedy}", naming the template's model or file."""
         origin = f"(The template is that of {self.origin}.)" if self.origin else ""
         return UserError(" ".join(filter(None, (f"The chat template {fault}.", remedy, origin))))
 
@@ -99,7 +99,10 @@ class OmissionChecker:
         self._checked: set[int] = set()
 
     def check(self, messages: Messages, generate: bool, tools: Any, kwargs: dict[str, Any]) -> None:
-        """Check a prompt (`generate=True`), or a dialogue whose last message is the reply."""
+        """Raise if the chat template omits a message, a tool call, a message's field or the tool schemas.
+
+        With `generate`, `messages` is a prompt. Otherwise its last message is the reply to train on.
+        """
         switches = [(key, bool(value)) for key, value in kwargs.items()]
         structure = hash((generate, bool(tools), *switches, *map(_get_structure, messages)))
         if structure in self._checked:
@@ -118,7 +121,8 @@ class OmissionChecker:
         marked = [_add_sentinels(message, index) for index, message in enumerate(messages)]
         text = render(marked, tools)
         if any(message["role"] == "tool" for message in messages):
-            # Mistral's templates drop the system message after a tool result, but show it before.
+            # Mistral's templates omit the system message once a tool result follows, so also search the first
+            # turn's prompt.
             first = next((index for index, message in enumerate(messages) if message["role"] == "user"), 0)
             text += self.template.render(marked[: first + 1], tools, True, kwargs)
         for index, message in enumerate(messages):
@@ -140,7 +144,7 @@ class OmissionChecker:
             override = format_ignore_override(self.data, *omitted)
             raise self.template.error(
                 f"leaves out a message's {', '.join(map(repr, omitted))}",
-                f"{USE_ANOTHER_TEMPLATE} Or accept that with {override}.",
+                f"{USE_ANOTHER_TEMPLATE} Or train without those fields by setting {override}.",
             )
         self._checked.add(structure)
 
@@ -153,7 +157,7 @@ class OmissionChecker:
 
 
 def _list_text_fields(message: Message) -> list[str]:
-    """List a message's extra fields that hold text. A tool result's `name` only identifies its call."""
+    """List a message's non-standard fields that hold text, except a tool result's `name`, which is an id."""
     keys = [key for key, value in message.items() if value and isinstance(value, str | list | dict)]
     return [key for key in keys if key not in STANDARD_FIELDS and (message["role"], key) != ("tool", "name")]
 

@@ -28,7 +28,7 @@ PLAIN_TEMPLATE = (
 )
 CHATML_TOOLS = Path(__file__).with_name("chatml_tools.jinja")
 
-# Probe messages, which are rendered to see what a template writes around them.
+# Dummy messages, which are rendered to see what a chat template writes around them.
 _SYSTEM = {"role": "system", "content": "Padless instructs"}
 PROBE_QUESTION = {"role": "user", "content": "Padless asks"}
 _REPLY = {"role": "assistant", "content": "Padless replies"}
@@ -42,7 +42,7 @@ def find_common_prefix(first: str, second: str) -> str:
 
 
 class ChatTokenizer:
-    """A transformers tokenizer with its chat template, and what that template writes around a reply.
+    """A transformers tokenizer with its chat template, and the tokens with which that template ends a reply.
 
     Templates do not declare how a turn ends, so this is found out by rendering short probe dialogues.
 
@@ -91,7 +91,7 @@ class ChatTokenizer:
         added = tokenizer.added_tokens_decoder.items()
         self._added_ids = {token.content: token_id for token_id, token in added if token.content.strip()}
         self._special = {token.content for _, token in added if token.special}
-        # GLM's templates close no turn: a reply ends with the token that opens the next one.
+        # GLM's templates have no end-of-turn token: a reply ends with the next turn's, such as `<|user|>`.
         self._next_turn_token = ""
         if not tail:
             two_turns = self.template.try_render(PROBE_QUESTION, _REPLY, PROBE_QUESTION, generate=True)
@@ -109,7 +109,7 @@ class ChatTokenizer:
         self.pad_id: int = end_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
 
     def encode(self, texts: list[str]) -> list[list[int]]:
-        """Tokenise each text without adding a BOS or an EOS. A turn that recurs is tokenised only once."""
+        """Tokenise each text without adding BOS or EOS. A chat turn that repeats is tokenised only once."""
         split_texts = [self.split_turns(text) for text in texts]
         distinct = list(dict.fromkeys(chain.from_iterable(split_texts)))
         ids = dict(zip(distinct, self._encode_batch(distinct)))
@@ -157,14 +157,18 @@ class ChatTokenizer:
 
     @cached_property
     def escaper(self) -> SpecialTokenEscaper:
-        """The escaper for the tokens that delimit turns. A reply may use others, such as `<think>`."""
+        """The object that keeps turn delimiters, such as `<|im_end|>`, as plain text inside messages.
+
+        Other special tokens, such as `<think>`, are not escaped, since a reply may use them.
+        """
         if self.is_plain:
             return SpecialTokenEscaper((), self._backend)
         turns = (PROBE_QUESTION, _REPLY, PROBE_QUESTION, _REPLY)
         rendered = self.template.try_render(_SYSTEM, *turns) or self.template.try_render(*turns)
         start, _, between_turns = rendered.partition(PROBE_QUESTION["content"])
         after_call, with_result = self._text_after_call
-        # A system or tool turn may also hold tags that are part of its text, so only special tokens count.
+        # System and tool turns may contain ordinary tags such as `<tool_response>`. So there, only tokens
+        # that the tokenizer marks as special count as turn delimiters.
         system_and_tool = start + with_result.removeprefix(commonprefix([after_call, with_result]))  # noqa: RUF071
         found = {text for text in self._added_ids if text in between_turns}
         found |= {text for text in self._special & self._added_ids.keys() if text in system_and_tool}
@@ -196,7 +200,7 @@ class ChatTokenizer:
     def _encode_batch(self, texts: list[str]) -> list[list[int]]:
         if self._backend is None:
             return self.tokenizer(texts, add_special_tokens=False, verbose=False).input_ids if texts else []
-        # Only when needed: changing the backend fails while another thread is encoding.
+        # Turn these off only if they are on: changing the tokenizer fails while another thread is encoding.
         if self._backend.truncation or self._backend.padding:
             self._backend.no_truncation()
             self._backend.no_padding()
@@ -204,20 +208,27 @@ class ChatTokenizer:
 
     @cached_property
     def _can_split_turns(self) -> bool:
-        """Whether `end_of_turn` is an added token that no text before it can merge with."""
+        """Whether splitting text before each end-of-turn token is sure to leave the token ids unchanged."""
         tokens = [t for t in self.tokenizer.added_tokens_decoder.values() if self.end_of_turn in t.content]
         if not self._backend or len(tokens) != 1:
             return False
         return not (tokens[0].lstrip or tokens[0].single_word or tokens[0].normalized)
 
     def _find_end_of_turn(self, tail: str, eos_ids: set[int]) -> str:
-        """Return the added token that follows a reply (of several, a declared EOS), or else the EOS token."""
+        """Return the token that ends an assistant turn, given the template's text after a reply, `tail`.
+
+        That is the first added token in `tail` or, of several in a row, one that is in `eos_ids`. If `tail`
+        has no added token, it is the EOS token.
+        """
         pattern = compile_any(text for text in self._added_ids if text in tail)
         if first_run := re.search(f"(?:{pattern.pattern})+", tail):
             tokens = pattern.findall(first_run[0])
             return next((text for text in tokens if self._added_ids[text] in eos_ids), tokens[0])
         if not eos_ids:
-            raise UserError("The model declares no EOS token and its chat template ends a turn with none.")
+            raise UserError(
+                "Nothing can end a reply: the model has no EOS token, and its chat template writes no "
+                "end-of-turn token."
+            )
         return self.tokenizer.eos_token or self.tokenizer.convert_ids_to_tokens(min(eos_ids))
 
     def _find_end_of_call(self, ends: set[str], tail: str) -> str:
@@ -235,7 +246,10 @@ class ChatTokenizer:
 
     @cached_property
     def _text_after_call(self) -> tuple[str, str]:
-        """The text after a tool call's argument: if the call ends the dialogue, and if a result follows."""
+        """What the chat template writes after the last argument of a dummy tool call, in two cases.
+
+        In the first string the call ends the dialogue, and in the second a tool result follows it.
+        """
         for arguments in ({"text": _ARGUMENT}, json.dumps({"text": _ARGUMENT})):
             function = {"name": _RESULT["name"], "arguments": arguments}
             call = {"id": _RESULT["tool_call_id"], "type": "function", "function": function}
@@ -255,7 +269,7 @@ def load_chat_tokenizer(model: ModelConfig, data: DataConfig) -> ChatTokenizer:
         if not {"<|im_start|>", "<|im_end|>"} <= tokenizer.get_added_vocab().keys():
             raise UserError(
                 f"data.chat_template=chatml_tools needs the tokens <|im_start|> and <|im_end|>, which "
-                f"{model.name_or_path} lacks. Name a Jinja file that suits this model."
+                f"{model.name_or_path} lacks. Give the path of a Jinja file that suits this model."
             )
         tokenizer.response_template = BUILT_IN_TEMPLATES[CHATML_TOOLS.stem]  # saved with the model
     origin = f"data.chat_template={data.chat_template}"
@@ -265,7 +279,7 @@ def load_chat_tokenizer(model: ModelConfig, data: DataConfig) -> ChatTokenizer:
         template = template or _read_optional_json(model, "chat_template.json").get("chat_template")
     settings = template, dict(data.template_kwargs), _read_eos_ids(model, tokenizer), origin
     chat = ChatTokenizer(tokenizer, *settings)
-    # A new token that delimits turns is no part of a reply's text, so it becomes a special token.
+    # A token from `model.add_tokens` that delimits turns is made special, so that decoding can skip it.
     new_tokens = find_new_tokens(model)
     delimiters = [token for token in new_tokens if token in {*chat.terminators, *chat.escaper.placeholders}]
     if delimiters:

@@ -48,14 +48,15 @@ class ToolCallFormat:
         field = load_response_template(template).fields[CALLS_FIELD]
         self.opener, self.closer = field.open_re, field.close_re
         if not self.opener:
-            raise ValueError(f"{CALLS_FIELD} needs `open` or `open_pattern`.")
+            raise ValueError(f"The response template's {CALLS_FIELD} field needs `open` or `open_pattern`.")
         self._is_python = bool(field.content_args.get(PYTHON_SYNTAX))
         pattern = field.content_args.get("tag_pattern") if field.content == "xml-inline" else None
         self._argument_pattern = regex.compile(pattern, regex.DOTALL) if pattern else None
-        # Between tags, as in <arg_value>text</arg_value>, nothing is escaped.
+        # Whether argument values are raw, unescaped text between tags, as in <arg_value>text</arg_value>.
         self.has_bare_values = bool(pattern and pattern.startswith("<"))
 
-        # A template for one call's body: it starts with the delimiters' captures, and has no closing tag.
+        # Build a response template that parses a single call, given as the regex groups of its tags (such as
+        # the tool's name) and then its body, joined by `_SEPARATOR`.
         closer_groups = self.closer.groupindex if self.closer else {}
         self._capture_names = list({**self.opener.groupindex, **closer_groups})
         head = "".join(f"(?P<{name}>.*?){_SEPARATOR}" for name in self._capture_names)
@@ -76,18 +77,21 @@ class ToolCallFormat:
         return [first, *others]
 
     def count_open_calls(self, text: str) -> int:
-        """Return how many more calls the text opens than it closes."""
+        """Return the number of tool-call opening tags in `text` minus the number of closing tags."""
         return len(self.opener.findall(text)) - len(self.closer.findall(text) if self.closer else ())
 
     def _skips_text(self, body: str) -> bool:
-        """Return whether the body has text outside its arguments, which the XML parser silently drops."""
+        """Return whether an XML-style call has text outside its argument tags, which parsing would drop."""
         assert self._argument_pattern
         rest = self._argument_pattern.sub("", body).strip(", \t\n\r")
         is_closing_tag = regex.fullmatch(r"</\w+>", rest) and rest not in self._argument_pattern.pattern
         return bool(rest and not is_closing_tag)
 
     def _has_unclosed_value(self, body: str, name: str, arguments: dict[str, Any]) -> bool:
-        """Return whether a value runs on into another argument or call, and is not just quoting tags."""
+        """Return whether an XML-style argument lacks its closing tag, and so swallowed a later argument.
+
+        A value that merely quotes such tags does not count.
+        """
         pattern = self._argument_pattern
         assert pattern
         if not self.has_bare_values:
@@ -103,14 +107,17 @@ class ToolCallFormat:
 
 
 class ToolCallReader:
-    """Finds where each tool call in one reply ends, and parses it. `text` ends with the `terminator`."""
+    """Finds and parses the tool calls in one reply. `text` includes the final stop token, `terminator`."""
 
     def __init__(self, call_format: ToolCallFormat, text: str, terminator: str) -> None:
         self._format, self._text, self._terminator = call_format, text, terminator
         self._retries_left = MAX_RETRIES
 
     def read(self, opener: Match) -> tuple[int, list[ParsedCall]]:
-        """Parse the call at `opener`. Return where it ends, and its calls (some formats list several)."""
+        """Parse the tool-call block whose opening tag is the regex match `opener`.
+
+        Return the block's end offset and its calls, since some formats put several calls in one block.
+        """
         text, has_closer = self._text, bool(self._format.closer)
         end_of_reply = max(opener.end(), len(text) - len(self._terminator))
         closers = self._iter_closers(opener) if has_closer else [None]
@@ -143,14 +150,15 @@ class ToolCallReader:
         return match
 
     def _iter_closers(self, opener: Match) -> Iterator[Match]:
-        """Yield the closing tags that may end the call: the first, then later ones if that was quoted."""
+        """Yield the closing tags that may end the call, in order. Early ones may be an argument's text."""
         syntax, text, previous = self._format, self._text, None
         for closer in syntax.closer.finditer(text, opener.end()):
             if previous:
                 self._retries_left -= 1
                 if self._retries_left < 0:
                     return
-                # A bare value must not swallow the next call, unless it has opened a call that it quotes.
+                # Stop at the next call's opening tag, unless the closing tags so far belong to calls that an
+                # argument quotes. Otherwise a malformed call would swallow the next one.
                 gap = previous.end(), closer.start()
                 next_call = syntax.has_bare_values and syntax.opener.search(text, *gap)
                 if next_call and syntax.count_open_calls(text[opener.end() : previous.end()]) < 0:
@@ -169,7 +177,8 @@ def _get_captures(match: Match | None) -> dict[str, str]:
 def _describe_failure(cause: BaseException | None, has_closer: bool) -> str:
     if not isinstance(cause, json.JSONDecodeError):
         return MALFORMED
-    # Without a closing tag, a call runs to the reply's end, so a second call shows up as extra JSON.
+    # In a format without a closing tag, a call runs to the reply's end, so a second one shows up as extra
+    # JSON.
     if not has_closer and cause.msg == "Extra data" and "{" in cause.doc[cause.pos :]:
         return ONE_CALL
     return NOT_JSON

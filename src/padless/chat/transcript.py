@@ -1,4 +1,4 @@
-"""Keep a multi-turn episode's messages in step with the token ids that each of its turns is prompted with.
+"""Keep a multi-turn episode's chat messages, and build the token ids of each turn's prompt from them.
 
 If the chat template keeps the history as it is, the next prompt is the previous prompt, then the reply's ids
 exactly as sampled, then what the template writes after the reply. If the template rewrites the history, the
@@ -31,16 +31,19 @@ _MAX_CACHED_STARTS = 256  # enough for all the groups whose environments may be 
 
 @dataclass(frozen=True, eq=False)
 class EncodedPrompt:
-    """A prompt's rendered text and its token ids, in which earlier replies may be exactly as sampled."""
+    """A prompt's rendered text and its token ids.
+
+    Earlier replies may keep the ids that were sampled, which can differ from tokenising the text again.
+    """
 
     text: str = ""
     ids: Tokens = field(default_factory=lambda: np.zeros(0, np.int32))
-    # Pairs of (characters, tokens) at which a prefix of the text corresponds to a prefix of the ids.
+    # Pairs (c, t) such that `ids[:t]` encodes `text[:c]`: the points up to which the ids can be reused.
     boundaries: tuple[tuple[int, int], ...] = ((0, 0),)
 
 
 class PromptEncoder:
-    """Tokenises a growing prompt incrementally, and escapes special tokens that its messages spell out."""
+    """Tokenises a prompt that grows turn by turn, keeping special tokens inside messages as plain text."""
 
     def __init__(self, chat: ChatTokenizer) -> None:
         self.chat = chat
@@ -56,11 +59,11 @@ class PromptEncoder:
         self._turn_delimiters = compile_any(chat.escaper.placeholders)
 
     def escape_turn_tokens(self, value: Any) -> Any:
-        """Escape only the tokens that delimit turns. Data and replies may use others, as `<tool_call>`."""
+        """Keep turn delimiters such as `<|im_end|>` in `value` as plain text, but not `<tool_call>`."""
         return self.escaper.escape(value, self._turn_delimiters)
 
     def escape_all(self, value: Any) -> Any:
-        """Escape every control token, so that an environment's text cannot even close `<tool_response>`."""
+        """Keep all control tokens in `value` as plain text, so tool output cannot close `<tool_response>`."""
         return self.escaper.escape(value)
 
     def encode(self, text: str, previous: EncodedPrompt) -> EncodedPrompt:
@@ -73,7 +76,7 @@ class PromptEncoder:
         return self.encode_suffix(partial, text[num_chars:])
 
     def encode_suffix(self, partial: EncodedPrompt, suffix: str) -> EncodedPrompt:
-        """Complete a prompt that has all of its text, but lacks the ids of that text's `suffix`."""
+        """Tokenise `suffix` and append its ids to `partial`, whose ids cover all its text but `suffix`."""
         turns = [turn for turn in self.chat.split_turns(suffix) if turn]
         encoded = self._encode_turns(turns, partial.ids)
         num_chars, num_tokens = len(partial.text) - len(suffix), len(partial.ids)
@@ -87,7 +90,7 @@ class PromptEncoder:
     def _encode_turns(self, turns: list[str], preceding_ids: Tokens) -> list[list[int]]:
         if not (turns and len(preceding_ids)):
             return list(map(self._encode_one, turns))
-        # Prepend a token and strip its id again, or the first turn would be tokenised as the start of a text.
+        # SentencePiece adds a space at the start of a text. To avoid that, prepend a token and strip its id.
         lead = self.chat.end_of_turn if preceding_ids[-1] in self.chat.stop_ids else self.chat.anchor
         lead_ids, first, *others = map(self._encode_one, [lead, lead + turns[0], *turns[1:]])
         return [first[len(lead_ids) :], *others]
@@ -99,7 +102,7 @@ class PromptEncoder:
 
 @dataclass(frozen=True)
 class EpisodeStart:
-    """The first prompt of an episode, which is computed once for all the episodes of a group."""
+    """The first prompt of an episode, computed once and shared by all episodes that start the same way."""
 
     messages: Messages  # unescaped, as rewards and logs see them
     history: Messages  # escaped for the template, and without any prefill
@@ -116,8 +119,8 @@ class _SampledReply(NamedTuple):
     ids: list[int]
     terminator: str
     history_index: int
-    probe: Message  # the same reply with a probe word for each part, to see how the template renders it
-    reasoning_marker: str  # text whose presence shows that the template has kept the probe's reasoning
+    probe: Message  # a copy with a marker string for each part, to see how the template renders it
+    reasoning_marker: str  # text whose presence shows that the template has kept that copy's reasoning
 
 
 class Transcript:
@@ -152,7 +155,7 @@ class Transcript:
         chat = self._chat
         terminator = chat.decode(ids[-1:]) if ended and ids and ids[-1] in chat.stop_ids else ""
         text = chat.decode(ids[:-1] if terminator else ids)
-        # A stop string is kept for parsing: it is the model's own text, and may be what closes a call.
+        # Keep a stop string for parsing: the model generated it, and it may be a tool call's closing tag.
         stop_at, stop = min(((text.index(s), s) for s in self._stop_strings if s in text), default=(None, ""))
         text = self._parser.find_prefill(self._generation_prompt) + self._prefill + text[:stop_at] + stop
         parsed = self._parser.parse(text, terminator)
@@ -182,9 +185,10 @@ class Transcript:
     def _assign_calls(
         self, parsed: list[ParsedCall], text: str
     ) -> tuple[list[ToolCall], list[ToolCall], str]:
-        """Give each call an id. Return all calls, the calls for the reply's message, and its content.
+        """Give each parsed tool call an id. Return (all calls, the message's `tool_calls`, its `content`).
 
-        A malformed call goes into the content as text, unless the template needs a call before each result.
+        A malformed call goes into `content` as text, unless the chat template shows a tool result only after
+        a message with `tool_calls`.
         """
         if len(parsed) > 1 and not self._format.allows_parallel_calls:
             parsed = [ParsedCall("".join(call.text for call in parsed), parsed[0].name, error=ONE_CALL)]
@@ -202,7 +206,11 @@ class Transcript:
         return calls, message_calls, "\n".join(filter(None, texts))
 
     def _build_probe(self, reasoning: str | None, text: str, calls: list[ToolCall]) -> tuple[Message, str]:
-        """Return a reply with probe words for its parts, and the marker that shows its reasoning was kept."""
+        """Build a dummy copy of a reply, with marker strings as its reasoning, text and call arguments.
+
+        Rendering the copy shows what the chat template keeps of the reply. Also return the string that the
+        rendered text contains only if the reasoning was kept.
+        """
         tags, marker = self._chat.reasoning_tags, ""
         if reasoning == "" and tags:  # Qwen3 drops an empty block where it would keep a full one
             marker = "" if self._generation_prompt.rstrip().endswith(tags.closer) else tags.closer
@@ -216,9 +224,10 @@ class Transcript:
         return self._chat.render(messages, self._start.tools, True, self._start.template_kwargs)
 
     def _append_sampled_ids(self, reply: _SampledReply, text: str) -> EncodedPrompt | None:
-        """Build the next prompt, whose rendering is `text`, from the previous one and the ids as sampled.
+        """Build the next prompt as: previous prompt's ids + the reply's sampled ids + the new text's ids.
 
-        Return None if the template has rewritten the previous prompt or dropped some of the reply.
+        `text` is the whole next prompt as the chat template renders it. Return None if the template has
+        rewritten the previous prompt or dropped some of the reply.
         """
         previous = self._generation_prompt
         if not text.startswith(previous):
@@ -238,14 +247,16 @@ class Transcript:
 
 
 def _reconcile_terminator(chat: ChatTokenizer, reply: _SampledReply, after: str) -> tuple[list[int], str]:
-    """Choose between the sampled terminator and the template's, with which the text `after` starts.
+    """Join a sampled reply to the chat template's text `after` it, without doubling the end-of-turn token.
 
-    Return the reply's ids for the next prompt, and the text that follows them.
+    The model may have stopped on another token than the one that the template writes. Return the reply's ids
+    for the next prompt, and the text to append to them.
     """
     ids, terminator = reply.ids, reply.terminator
     if after.startswith(terminator):
         return ids, after[len(terminator) :]
-    # gpt-oss's <|return|> becomes <|end|> in the history, and GLM's <|user|> would open the wrong turn.
+    # Use the template's token in place of the sampled one: gpt-oss's <|return|> becomes <|end|> in the
+    # history, and GLM's <|user|> is wrong if a tool result comes next.
     if terminator in (chat.end_of_turn, chat.end_of_call):
         return ids[:-1], after
     if terminator in chat.template.source and after.startswith(chat.end_of_turn):  # Llama's <|eom_id|>
@@ -259,10 +270,10 @@ def _strip_stop(text: str, stop: str) -> str:
 
 
 class TranscriptFactory:
-    """Starts a `Transcript` for each episode of an environment, and holds what all those transcripts share.
+    """Creates a `Transcript` for each episode of an environment. They all share one parser and encoder.
 
     `tools` are the environment's tool schemas; without any, tool calls are not parsed. `template_key` is the
-    config key that set `response_template`, for messages.
+    config key of `response_template`, to cite in error messages.
     """
 
     def __init__(
@@ -325,8 +336,8 @@ class TranscriptFactory:
     def _validate(self, dialogue: Dialogue, opening: str) -> None:
         if dialogue.raw:
             raise UserError(
-                "This prompt is text that marks its own turns, and an environment cannot add to those. "
-                "Give the prompt as messages, or as plain text."
+                "This prompt is already chat-formatted text, so an environment cannot append turns to it. "
+                "Give the prompt as messages, or as plain text without the template's special tokens."
             )
         if not opening.strip() and (self.data.source == "env" or is_blank(dialogue.prompt)):
             option = self.data.option
@@ -341,7 +352,7 @@ class TranscriptFactory:
         ):
             if self.tools and row_tools and row_tools != self.tools:
                 raise UserError(
-                    "A row lists other tools than the environment has. To use the environment's, set "
+                    "A dataset row's tools differ from the environment's. To use the environment's, set "
                     f"{format_ignore_override(self.data, column)}."
                 )
 
@@ -354,7 +365,10 @@ def _restore_dialogue(example: Example) -> Dialogue:
 
 
 def _add_opening(messages: Messages, opening: str, continues: bool) -> Messages:
-    """Append the environment's opening text to the last user message, or add it as one if there is none."""
+    """Append `opening`, the text that the environment's `reset` returned, to the last user message.
+
+    If there is no user message, `opening` becomes one.
+    """
     if not opening:
         return messages
     if users := [index for index, message in enumerate(messages) if message["role"] == "user"]:

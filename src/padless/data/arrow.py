@@ -43,7 +43,7 @@ def open_saved_dataset(folder: Path, data: DataConfig, split: str | None) -> Row
     if split not in dataset:
         raise UserError(
             f"{folder} has the splits {format_names(dataset)}. Set {data.key('split')} or "
-            f"{data.key('eval_split')} to one."
+            f"{data.key('eval_split')} to one of them."
         )
     return _wrap_dataset(f"{folder} ({split})", dataset[split], "")
 
@@ -95,7 +95,11 @@ def _table_to_rows(table: Any) -> list[Row]:
 
 
 def _restore_values(array: Any, in_tool: bool) -> list[Any]:
-    """Convert an Arrow array to the Python values that it was made from, as far as those can be known."""
+    """Convert an Arrow array to Python values, without the null dict keys that Arrow added.
+
+    `in_tool` means that the array is part of a tool schema or of a call's arguments, where a null may be
+    real.
+    """
     import pyarrow as pa
 
     if isinstance(array.type, pa.JsonType):  # the `Json` feature of `datasets`
@@ -111,7 +115,7 @@ def _restore_values(array: Any, in_tool: bool) -> list[Any]:
 def _restore_objects(array: Any, in_tool: bool) -> list[Any]:
     """Convert a struct array to dicts, without the null keys that Arrow adds to give all rows one schema."""
     fields = dict(zip(array.type.names, array.flatten()))
-    # If all objects have the same keys, Arrow added none, and a tool call's null argument is a real one.
+    # If every dict has the same keys, Arrow filled in no nulls, so a null in a tool call is real and is kept.
     has_same_keys = all(f.null_count == array.null_count or f.type == "null" for f in fields.values())
     keep_nulls = in_tool and has_same_keys
     columns = {name: _restore_values(f, in_tool or name in _TOOL_FIELDS) for name, f in fields.items()}

@@ -1,6 +1,6 @@
-"""Rows for the built-in tasks `data=cities`, `data=drawers` and `data=calculator`, generated from a seed.
+"""Synthetic rows for the built-in toy datasets `data=cities`, `data=drawers` and `data=calculator`.
 
-A task's held-out rows are the same for every seed, so that runs can be compared, and never occur in training.
+The held-out rows are the same for every seed, so that runs can be compared, and never occur in training.
 """
 
 import hashlib
@@ -57,9 +57,9 @@ WORDY_REPLIES = (
 
 
 def generate_cities(kind: Kind, size: int, seed: int) -> tuple[list[Row], list[Row]]:
-    """Return (train, held-out) rows that ask for the one city that a note mentions among unrelated sentences.
+    """Return (train, held-out) rows of a toy task: name the one city that a short note mentions.
 
-    Each row has `answer`, `chosen` and `rejected`, so it serves every `kind` of recipe.
+    Each row has `answer`, `chosen` and `rejected` columns, so it works for SFT, DPO and RL alike.
     """
     rng = random.Random("held out")
     held_out = [
@@ -74,7 +74,8 @@ def _make_note(rng: random.Random, cities: tuple[str, ...], wordy: bool) -> Row:
     sentences = rng.sample(FILLERS, rng.randint(0, MAX_FILLERS))
     mention = rng.choice(MENTIONS).format(person=rng.choice(PEOPLE), city=city)
     sentences.insert(rng.randint(0, len(sentences)), mention)
-    # An instruction-tuned model knows the city already, but would rather answer with a sentence.
+    # A wordy rejected reply gives an instruction-tuned model, which already finds the city, something to
+    # learn.
     sentence = rng.choice(WORDY_REPLIES).format(city=city)
     prompt = f"{' '.join(sentences)}\n\n{QUESTION}"
     return {"prompt": prompt, "answer": city, "chosen": city, "rejected": sentence if wordy else other}
@@ -87,9 +88,15 @@ PAPERS = ("note", "letter", "ticket", "postcard", "diary", "receipt")
 
 
 def generate_drawers(kind: Kind, size: int, seed: int) -> tuple[list[Row], list[Row]]:
-    """Return (train, held-out) games for `env=drawers`: open the right drawer, and report the city in it."""
+    """Return (train, held-out) rows of a two-turn toy game, for `env=drawers`.
+
+    The model names the drawer that holds a given paper, is shown the paper, and names the city that it
+    mentions.
+    """
     if kind != "prompts":
-        raise UserError("The task drawers has no replies to learn from. Use it with grpo.py env=drawers.")
+        raise UserError(
+            "data=drawers has only prompts, and no replies to learn from. Use it with grpo.py env=drawers."
+        )
     rng = random.Random("held out")
     held_out = [_make_game(rng, (CITIES, HELD_OUT_CITIES)[n % 2]) for n in range(HELD_OUT_GAMES)]
     rng = random.Random(seed)
@@ -108,7 +115,7 @@ def _make_game(rng: random.Random, cities: tuple[str, ...]) -> Row:
 
 
 def _get_placement(row: Row) -> frozenset[tuple[str, str]]:
-    """Return which paper is in which drawer. Games that list the same in another order count as one."""
+    """Return a toy game's set of (drawer colour, paper in it), which identifies duplicate games."""
     return frozenset((colour, drawer["paper"]) for colour, drawer in row["drawers"].items())
 
 
@@ -157,12 +164,14 @@ _Problem = tuple[int, str, int]
 
 
 def generate_calculator(kind: Kind, size: int, seed: int) -> tuple[list[Row], list[Row]]:
-    """Return (train, held-out) word problems that a small model gets wrong without `env=calculator`'s tool.
+    """Return (train, held-out) arithmetic word problems that a small model needs a calculator tool for.
 
-    SFT rows demonstrate the call on only the first story of each operation, which leaves the others for RL.
+    Each operation has three wordings. SFT rows use only the first, so that the other two are new in RL.
     """
     if kind in ("pairs", "labelled"):
-        raise UserError("The task calculator has no pairs. Use it with sft.py or grpo.py env=calculator.")
+        raise UserError(
+            "data=calculator has no preference pairs. Use it with sft.py or grpo.py env=calculator."
+        )
     rng = random.Random("held out")
     held_out = [_draw_problem(rng, sign) for sign in [*OPERATIONS] * (HELD_OUT_QUESTIONS // len(OPERATIONS))]
 
@@ -210,13 +219,13 @@ _TASKS = {"cities": generate_cities, "drawers": generate_drawers, "calculator": 
 
 
 def open_task(name: str, kind: Kind, size: int, seed: int) -> tuple[RowSource, RowSource]:
-    """Generate a built-in task's `size` training rows and its held-out rows."""
+    """Generate `size` training rows and the fixed held-out rows of the built-in toy dataset `name`."""
     train, held_out = _TASKS[name](kind, size, seed)
     return _wrap_rows(name, train), _wrap_rows(f"held-out {name}", held_out)
 
 
 def _draw_unseen(draw: Callable[[int], T], size: int, held_out: list[T], key: Callable[[T], Any]) -> list[T]:
-    """Return `size` items from `draw(index)`, drawing again wherever an item's `key` is a held-out one's."""
+    """Generate `size` items with `draw(index)`, retrying any whose `key(item)` equals a held-out item's."""
     taken = set(map(key, held_out))
     items: list[T] = []
     while len(items) < size:

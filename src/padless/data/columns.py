@@ -28,7 +28,7 @@ from padless.errors import UserError
 
 ColumnMap = dict[str, str]  # from a standard column to the row's key
 
-# The usual names of each standard column, the likeliest first.
+# The names under which datasets commonly store each standard column, in order of preference.
 USUAL_NAMES = {
     "prompt": ("prompt", "question", "instruction", "problem", "query", "input"),
     "completion": ("completion", "response", "output", "reply", "solution", "target"),
@@ -48,10 +48,10 @@ LABEL_NAMES = ("label", "is_correct", "correct", "desirable")
 # Reasons for dropping a row.
 LABELLED_FALSE = "whose label is false"
 NO_COMPLETE_REPLY = "of samples with no whole reply"
-# The keys of a line in an RL run's `samples.jsonl`, and the further keys of a multi-turn episode's line.
+# Columns that identify a row from an RL run's `samples.jsonl`, and those that a multi-turn row adds.
 _SAMPLE_KEYS = frozenset({"step", "index", "truncated", "reward"})
 _EPISODE_KEYS = frozenset({"messages", "turns", "end", "tool_calls", "tool_errors"})
-# The shapes that each kind of data accepts, the preferred one first.
+# The sets of columns that each kind of training data can be read from, in order of preference.
 _PAIRS = (("prompt", "chosen", "rejected"), ("messages", "chosen", "rejected"), ("chosen", "rejected"))
 SHAPES: dict[Kind, tuple[tuple[str, ...], ...]] = {
     "replies": (
@@ -96,13 +96,13 @@ def find_template_columns(data: DataConfig) -> set[str]:
 
 
 def get_configured_names(data: DataConfig) -> set[str]:
-    """Return the names in `data.columns`. A nested one, such as `info.answer`, also gives `info`."""
+    """Return the column names that the user set in `data.columns`. `info.answer` also gives `info`."""
     names = [normalise_name(name) for name in asdict(data.columns).values() if name]
     return {*names, *(name.partition(".")[0] for name in names)}
 
 
 def get_known_names(data: DataConfig) -> frozenset[str]:
-    """Return all usual and configured column names, by which a file's header or first row is recognised."""
+    """Return all built-in and user-configured column names, used to recognise a file's header or rows."""
     return frozenset(get_configured_names(data).union(find_template_columns(data), *USUAL_NAMES.values()))
 
 
@@ -125,10 +125,10 @@ def read_label(row: Row, key: str) -> bool:
 
 
 class ColumnMapper:
-    """Finds the standard columns in the rows of one source.
+    """Finds which of a dataset's columns is the `prompt`, the `completion`, `chosen` and so on.
 
-    The first row fixes the shape, so a later row that lacks one of its columns is an error. The exception is
-    a preference pair whose sides are complete dialogues, which needs no prompt column.
+    The first row decides which columns are required, and a later row that lacks one is an error. The
+    exception is a row whose `chosen` and `rejected` are complete dialogues, which needs no prompt column.
     """
 
     def __init__(self, data: DataConfig, kind: Kind, scored: bool = False) -> None:
@@ -136,7 +136,7 @@ class ColumnMapper:
         self.kind, self.takes_margin = kind, scored and kind == "pairs"
         if data.columns.margin and not self.takes_margin:
             raise UserError(
-                f"{data.key('columns.margin')} is for a reward model's pairs, as in reward_model.py."
+                f"{data.key('columns.margin')} applies only when training a reward model (reward_model.py)."
             )
         self._usual_names = dict(USUAL_NAMES)
         if kind == "labelled":
@@ -148,7 +148,10 @@ class ColumnMapper:
         self.template_columns = find_template_columns(data)
         self.ignored = set(map(normalise_name, data.ignore_columns))
         if both := self.ignored & {*self.configured.values(), *self.template_columns}:
-            raise UserError(f"{data.key('ignore_columns')} has {min(both)}, which another key asks for.")
+            raise UserError(
+                f"{data.key('ignore_columns')} lists the column {min(both)}, but {data.key('columns')} or "
+                f"{data.key('prompt_template')} uses it. Remove it from one of them."
+            )
         if data.prompt_template is not None and not self.template_columns:
             raise UserError(
                 f"{data.key('prompt_template')} must hold {{prompt}}, or another column's name in braces."
@@ -156,12 +159,12 @@ class ColumnMapper:
         self.mapped: ColumnMap = {}  # merged over all rows so far
         self._nested_names = [name for name in self.configured.values() if "." in name]
         self._used_names = self.template_columns | get_configured_names(data)
-        self._required: dict[str, str] = {}  # the first row's shape, from a standard column to a name
+        self._required: dict[str, str] = {}  # the first row's columns, as {standard column: name}
         self._seen_keys: dict[str, None] = {}  # an ordered set
         self._cache: dict[tuple[str, ...], tuple[ColumnMap, list[str]]] = {}  # `_match`, by the row's keys
 
     def lift_nested(self, row: Row) -> None:
-        """Copy the nested fields that serve as standard columns to the top level of the row."""
+        """Copy nested fields that are used as columns, such as `info.answer`, to the row's top level."""
         for name in self._nested_names:
             if name not in map(normalise_name, row) and (value := get_nested_field(row, name)) is not None:
                 row[name] = value
@@ -171,7 +174,7 @@ class ColumnMapper:
                 row.setdefault("prompt" if key == "messages" else key, value)
 
     def map(self, row: Row) -> ColumnMap:
-        """Return the row's key for each standard column that it has."""
+        """Map each standard column that the row has to its name there, as in `{"prompt": "Question"}`."""
         keys = tuple(row)
         if keys not in self._cache:
             if len(self._cache) > MAX_COLUMNS:
@@ -189,12 +192,12 @@ class ColumnMapper:
 
     @property
     def always_adds_input(self) -> bool:
-        """Whether the `input` column goes below every prompt, even one that seems to contain it already."""
+        """Whether Alpaca's `input` column is appended to every prompt, even one that seems to contain it."""
         return "input" in self.configured or self._required.get("prompt") == "instruction"
 
     @property
     def prompt_column(self) -> str | None:
-        """The name of the column that the first row has its prompt in, if any."""
+        """The name of the column that holds the prompt in the dataset's first row, or None."""
         return self._required.get("prompt") or self._required.get("messages")
 
     def list_unused(self) -> list[str]:
@@ -213,7 +216,10 @@ class ColumnMapper:
         )
 
     def _match(self, row: Row) -> tuple[ColumnMap, list[str]]:
-        """Return the row's column map, and the keys skipped only because the first row lacks them."""
+        """Return {standard column: its name in this row}, and the row's columns that were passed over.
+
+        A column is passed over if it would be used, were it not missing from the dataset's first row.
+        """
         keys = tuple(row)
         keys_by_name = {normalise_name(key): key for key in keys if normalise_name(key) not in self.ignored}
         found = {column: name for column, name in self.configured.items() if name in keys_by_name}
@@ -241,7 +247,8 @@ class ColumnMapper:
             if names.get(column) in self.template_columns:
                 name = names[column]
                 raise UserError(
-                    f"{self.data.key('prompt_template')} would give away {name} by putting it in the prompt. "
+                    f"{self.data.key('prompt_template')} would give away {name} by putting it in the prompt, "
+                    f"but that column is what the model should answer. "
                     f"If the braces are meant as text, write {{{{{name}}}}}."
                 )
         row_shape = self._find_best_shape(found) or ()
@@ -251,7 +258,11 @@ class ColumnMapper:
         return {column: keys_by_name[name] for column, name in names.items()}, skipped
 
     def _get_required(self, found: dict[str, str], keys_by_name: dict[str, str]) -> dict[str, str]:
-        """Return the first row's shape, adjusted for the columns that only some rows need to have."""
+        """Return the columns that this row must have, as {standard column: name in the dataset}.
+
+        These are the first row's, except that a row with `chosen` and `rejected` may lack a prompt column,
+        and in a prompt-only dataset a row's `completion` or `chosen` stands in for a missing answer.
+        """
         required = self._required
         if "chosen" in required and self.prompt_column not in keys_by_name:
             sides = {column: found[column] for column in ("chosen", "rejected") if column in found}
@@ -265,7 +276,7 @@ class ColumnMapper:
     def _list_optional(
         self, required: dict[str, str], found: dict[str, str], keys_by_name: dict[str, str]
     ) -> list[str]:
-        """List the standard columns that are used if the row has them."""
+        """List the optional standard columns, such as `system` and `tools`, that apply to this row."""
         optional = [] if "text" in required else ["system", "tools", "functions", "template_kwargs"]
         if self.kind == "prompts":
             optional.append("answer")
@@ -285,22 +296,22 @@ class ColumnMapper:
             return False
         if self.always_adds_input or "prompt" not in required:
             return self.always_adds_input
-        # A `prompt` beside Alpaca's own columns was made from them, and has the input already.
+        # If the row has `instruction` too, its `prompt` is assumed to be instruction + input already.
         return found.get("input") == "input" and "instruction" not in keys_by_name
 
     def _check_skipped(self, row: Row, skipped_keys: list[str]) -> None:
-        """Raise if the row would have been read from other columns had it come first."""
+        """Raise if the row has values in columns that go unused only because the first row lacks them."""
         if all(not is_null(row[key]) and row[key] not in ("", []) for key in skipped_keys):
             key = skipped_keys[0]
             raise UserError(
-                f"This row has {key}, which the first row lacks, so it would be read from "
-                f"{format_names(self._required.values())} alone. Give all rows the same columns, load each "
-                "kind as a source of data=mix, or leave the column out with "
+                f"This row has {key}, which the first row lacks. That column would be ignored, and only "
+                f"{format_names(self._required.values())} read. Give all rows the same columns, load each "
+                "kind of row as its own dataset with data=mix, or leave the column out with "
                 f"{format_ignore_override(self.data, key)}."
             )
 
     def _choose_shape(self, found: dict[str, str], keys: tuple[str, ...]) -> dict[str, str]:
-        """Return the best shape that the row fits, or raise an error that lists the row's columns."""
+        """Choose the columns to read, such as prompt and completion, or raise if no known set fits."""
         may_be_absent = {"system", "tools", "input", "history", "margin"}
         if self.kind == "prompts":
             may_be_absent.add("answer")
@@ -312,16 +323,20 @@ class ColumnMapper:
         if shape := self._find_best_shape(found):
             if required := {column: found[column] for column in shape if column in found}:
                 return required
-            # The prompt template makes the whole prompt, so one of its columns is all that a row needs.
+            # `data.prompt_template` builds the prompt from other columns, so require only one of those.
             if names := self.template_columns & set(map(normalise_name, keys)):
                 return {"subject": min(names)}
         raise UserError(
             f"Needed columns: {_NEEDED_COLUMNS[self.kind]}. Found: {format_names(keys)}. "
-            f"Name yours with {self.data.key('columns.prompt')}=... and the like."
+            f"Map your columns to these with overrides such as {self.data.key('columns.prompt')}=<column>."
         )
 
     def _find_best_shape(self, found: dict[str, str]) -> tuple[str, ...] | None:
-        """Return the first of the fitting shapes that uses the most configured columns."""
+        """Return the supported set of columns, such as ("prompt", "completion"), that best fits `found`.
+
+        The set with the most columns that the user named in `data.columns` wins, and then the first in
+        `SHAPES`.
+        """
         available = set(found)
         if self.template_columns and "prompt" not in self.template_columns:
             available.add("prompt")  # the prompt template makes it from other columns
@@ -330,12 +345,12 @@ class ColumnMapper:
 
 
 def _pick_first(found: dict[str, str], *columns: str) -> dict[str, str]:
-    """Return a mapping with only the first of `columns` that was found, or an empty one."""
+    """Return `{column: found[column]}` for the first of `columns` that is in `found`, or else {}."""
     return next(({column: found[column]} for column in columns if column in found), {})
 
 
 def _lacks_reply(row: Row, messages_key: str, chosen_key: str) -> bool:
-    """Return whether the messages end without a reply, so that `chosen` supplies it."""
+    """Return whether the row's messages end without an assistant reply, and `chosen` can supply one."""
     messages = to_messages(parse_structured(row[messages_key], messages_key) or [], "user", messages_key)
     awaits_reply = bool(messages) and messages[-1]["role"] != "assistant"
     return awaits_reply and isinstance(row[chosen_key], str | list | dict)
@@ -350,7 +365,7 @@ def is_logged_episode(row: Row) -> bool:
 
 
 def drop_if_cut_off(row: Row, columns: dict[str, str]) -> None:
-    """Raise `UnusableRow` for a logged sample whose truncated `completion` would be trained on.
+    """Raise `UnusableRow` for a row from an RL run's `samples.jsonl` whose completion was truncated.
 
     Training would add an end-of-turn token that the model never generated.
     """
@@ -360,15 +375,16 @@ def drop_if_cut_off(row: Row, columns: dict[str, str]) -> None:
 
 
 def keep_sampled_replies(row: Row, configured: dict[str, str], data: DataConfig) -> None:
-    """Edit a logged episode in place so that only the complete replies that the model sampled are trained on.
+    """Prepare a multi-turn row from an RL run's `samples.jsonl` for SFT, in place.
 
-    The row's `prompt` and `completion` only repeat the first question and the last reply of its `messages`.
-    Replies that were part of the prompt get a `weight` of 0. `configured` is `data.columns`, normalised.
+    Only the complete replies that the model generated are trained on: assistant messages that were part of
+    the prompt get a `weight` of 0, and a truncated last reply is removed. The `prompt` column is removed too,
+    since `messages` includes it. `configured` is `data.columns`, with normalised names.
     """
     if configured.get("prompt") == "messages":
         raise UserError(
-            "This row is an episode that a run logged, and messages holds its replies already. "
-            f"Remove {data.key('columns.prompt')}."
+            "This row is an episode from an RL run's samples.jsonl. Its `messages` include the replies, so "
+            f"that column cannot be the prompt. Remove {data.key('columns.prompt')}."
         )
     if "prompt" in configured or "completion" in configured:
         return
@@ -377,7 +393,9 @@ def keep_sampled_replies(row: Row, configured: dict[str, str], data: DataConfig)
     try:
         sampled = replies[max(len(replies) - int(float(row["turns"])), 0) :]
     except (TypeError, ValueError, OverflowError):
-        raise UserError(f"turns must be the number of replies, not {str(row['turns'])[:40]!r}.") from None
+        raise UserError(
+            f"A logged episode's `turns` must be its number of replies, not {str(row['turns'])[:40]!r}."
+        ) from None
     for index in replies[: len(replies) - len(sampled)]:
         messages[index]["weight"] = 0
     if row["end"] == "cut_off" or (row["end"] == "out_of_room" and sampled[-1:] == [len(messages) - 1]):

@@ -26,7 +26,7 @@ _QUOTED = re.compile(r'"((?:[^"]++|"")*+)"')
 
 
 def read_csv(file: IO[str], suffix: str, data: DataConfig) -> NumberedRows:
-    """Yield each row with its line number. Cells stay strings, unless they serialise a list of messages."""
+    """Yield each row with its line number. A cell stays a string, unless it holds a list of chat messages."""
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     head = list(islice(read_lines(file), HEAD_LINES))
     if not any(line.strip() for line in head):
@@ -95,8 +95,8 @@ def _split_cells(line: str, delimiter: str) -> list[str]:
 def _find_header(head: list[str], default_delimiter: str, data: DataConfig) -> tuple[int, str]:
     """Return the index of the header among a file's first lines, and the delimiter.
 
-    The header is the line with the most known column names, which skips any title above it. An earlier line
-    wins if that line turns out to be a data row that happens to hold such names.
+    The header is normally the line with the most known column names, so a title above it is skipped. If that
+    line looks like a data row that happens to contain such names, an earlier line is chosen.
     """
     configured, known = get_configured_names(data), get_known_names(data)
     nonblank = [index for index, line in enumerate(head) if line.strip()]
@@ -107,7 +107,7 @@ def _find_header(head: list[str], default_delimiter: str, data: DataConfig) -> t
 
     def score(candidate: tuple[int, str]) -> tuple[int, int, bool]:
         names = set(list_names(*candidate))
-        # With no known name, prefer several columns, so that the error can list them.
+        # If no column name is recognised, prefer a line with several cells, so that the error can list them.
         return len(names & configured), len(names & known), not names & known and len(names) > 1
 
     def find_best(indices: list[int]) -> tuple[int, str]:
@@ -128,7 +128,8 @@ def _find_header(head: list[str], default_delimiter: str, data: DataConfig) -> t
             is_title = is_last_above and not (same_width and index + 1 == best)
         if not is_title:
             return index, mark
-    # If several full rows directly precede the best line, it is a data row too, and the first is the header.
+    # If several full-width lines directly precede the best match, that match is a data row, and the first of
+    # those lines is the header.
     width = max(len(list_names(best, delimiter)), 2)
     full_rows = list(takewhile(lambda i: len(list_names(i, delimiter)) >= width, reversed(range(best))))
     if len(full_rows) > 1 and not num_configured:
@@ -140,7 +141,7 @@ def _is_tsv_quoted(
     lines: Iterator[tuple[int, str]], min_cells: int, max_cells: int, data: DataConfig, from_excel: bool
 ) -> bool:
     """Return whether a TSV quotes its cells as CSV does, or has quotes as text. Raise if it is ambiguous."""
-    # The first line with a cell like `"a`, like `"a"`, and like `"a" b`, or 0 if there is none.
+    # The numbers of the first lines with a cell like `"a`, `"a"` and `"a" b` respectively, or 0 for none.
     unclosed = enclosed = stray = 0
     has_csv_quotes = False  # whether some cell has quotes that only a CSV writer would have put there
     for number, line in lines:
@@ -165,14 +166,14 @@ def _is_tsv_quoted(
     if ambiguous_line := unclosed or (0 if has_csv_quotes else enclosed):
         raise RowError(
             ambiguous_line,
-            f'A cell starts with ", so the file has two readings. Set {data.key("quoting")}=csv if quotes '
+            f'A cell starts with ", so the quoting is ambiguous. Set {data.key("quoting")}=csv if quotes '
             f"enclose cells, as pandas and Excel write them, or {data.key('quoting')}=none if they are text.",
         )
     return True
 
 
 def _has_space_after_delimiter(lines: list[str], delimiter: str) -> bool:
-    """Return whether the file is typed as `a, b`, so that the spaces are no part of the values."""
+    """Return whether the file has a space after each delimiter, as in `a, b`, which must be stripped."""
     return all(delimiter + " " in line for line in lines[:2]) and not any(
         cell and not cell.startswith(" ") for cell in lines[0].rstrip().split(delimiter)[1:]
     )

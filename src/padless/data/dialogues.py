@@ -1,4 +1,4 @@
-"""Read a row of any supported shape as a `Dialogue`, with its system prompt, history, input and tools."""
+"""Convert a dataset row to a `Dialogue` (prompt and replies), with its system prompt, history and tools."""
 
 import re
 from collections import Counter
@@ -56,7 +56,7 @@ SHORT_INPUT = 16  # characters. A shorter `input` may occur in a prompt by chanc
 
 
 class DialogueReader:
-    """Turns the rows of one source into dialogues, and collects remarks for the run's summary."""
+    """Converts one dataset's rows to dialogues, and collects notes about them to print at start-up."""
 
     def __init__(self, data: DataConfig, kind: Kind, has_template: bool, scored: bool = False) -> None:
         self.data = data
@@ -101,7 +101,7 @@ class DialogueReader:
         if dialogue.raw or ("text" in columns and "input" in columns):
             if self.data.system_prompt or self.data.prompt_template or "input" in columns:
                 raise UserError(
-                    "This row is plain text with no chat template, so it takes no "
+                    "This row is plain text with no chat template, so it cannot be combined with "
                     f"{self.data.key('system_prompt')}, {self.data.key('prompt_template')} or "
                     f"{self.data.key('columns.input')}."
                 )
@@ -122,7 +122,7 @@ class DialogueReader:
         return dialogue
 
     def notes(self) -> list[str]:
-        """Return remarks for the run's summary about the rows that have been read."""
+        """Return notes to print at start-up about the rows read so far, such as which columns are unused."""
         notes = [
             f"{key} holds messages written as a string in {count:,} rows, and is read as messages"
             for key, count in self._parsed_as_messages.items()
@@ -153,7 +153,7 @@ class DialogueReader:
                     self._parsed_as_messages[key] += 1
 
     def _compute_digest(self, dialogue: Dialogue, row: Row) -> int:
-        """Hash the messages that this kind of data uses, so that duplicate rows can be found."""
+        """Hash the prompt and the replies that will be trained on, so that duplicate rows can be found."""
         num_replies = {"prompts": 0, "replies": 1}.get(self.kind)  # None keeps both sides of a pair
         used = (dialogue.prompt, *dialogue.replies[:num_replies])
         content: list[object] = [_get_roles_and_texts(messages) for messages in used]
@@ -163,7 +163,7 @@ class DialogueReader:
         return short_digest(repr(content))
 
     def _read_messages(self, row: Row, columns: ColumnMap) -> Dialogue:
-        """Read the prompt and the replies, by the shape of the row."""
+        """Read the prompt and the replies from the row's text, preference, messages or completion columns."""
         if "text" in columns:
             text = to_text(row[columns["text"]], columns["text"])
             if self.kind == "prompts":
@@ -203,19 +203,25 @@ class DialogueReader:
             raise UserError(f"The row has no {name}. Its columns are: {format_names(row)}.")
         if not all(isinstance(row[key], str) for key in keys):
             key = self.data.key("columns.prompt")
-            raise UserError(f"chosen and rejected hold replies alone. Name the prompt with {key}.")
+            raise UserError(
+                f"chosen and rejected hold only replies, and no prompt column was found. Set {key}=<column>."
+            )
         dialogue = split_shared_text([row[key] for key in keys], self.has_template)
         return self._merge_prompt_column(dialogue, row, columns)
 
     def _merge_prompt_column(self, dialogue: Dialogue, row: Row, columns: ColumnMap) -> Dialogue:
-        """Add what the prompt and input columns have to a pair whose sides include their own prompt."""
+        """Merge the `prompt` and `input` columns into a pair whose chosen and rejected are whole dialogues.
+
+        What the dialogues already contain is not added again.
+        """
         prompt_column = _read_prompt_column(row, columns)
         if not prepend_missing_turns(dialogue, prompt_column):
             if self.data.strict_columns:
                 name = columns.get("prompt") or columns["messages"]
                 raise UserError(
-                    f"{columns['chosen']} is a whole conversation that lacks the text of {name}. Add that, "
-                    f"or leave {name} out with {format_ignore_override(self.data, name)}."
+                    f"{columns['chosen']} is a whole conversation, but does not contain the text of the "
+                    f"column {name}. Add that text to both conversations, or ignore the column with "
+                    f"{format_ignore_override(self.data, name)}."
                 )
             self._num_conflicting_prompts += 1
         if key := columns.get("input"):
@@ -223,7 +229,7 @@ class DialogueReader:
         return dialogue
 
     def _apply_prompt_template(self, dialogue: Dialogue, row: Row) -> None:
-        """Replace the first user message by `data.prompt_template`, filled from it and the row's columns."""
+        """Replace the first user message by `data.prompt_template`, with its `{...}` fields filled in."""
         prompt = dialogue.prompt = list(dialogue.prompt)
         first = next((index for index, message in enumerate(prompt) if message["role"] == "user"), None)
         if first is None:
@@ -237,7 +243,7 @@ class DialogueReader:
             if normalise_name(match[1]) not in values:
                 raise UserError(
                     f"{self.data.key('prompt_template')} has {match[0]}, but the columns are: "
-                    f"{format_names(row)}. Double a brace that is meant as text."
+                    f"{format_names(row)}. Write a literal brace twice."
                 )
             value = values[normalise_name(match[1])]
             return str(value) if isinstance(value, list | dict) else to_text(value, match[1])
@@ -259,7 +265,8 @@ class DialogueReader:
             return []
         if len(current) > 2 and earlier[-2:] == current[-3:-1]:
             raise UserError(
-                f"The prompt's turns hold only the end of {key}. Make them agree, or leave it out with "
+                f"The prompt's messages already include only the end of {key}, so prepending it would "
+                "repeat turns. Put all of the history in the prompt or none, or ignore the column with "
                 f"{format_ignore_override(self.data, key)}."
             )
         return history
@@ -286,7 +293,7 @@ class DialogueReader:
             self._num_conflicting_systems += 1
 
     def _read_extra_fields(self, dialogue: Dialogue) -> None:
-        """Record the fields that messages have besides a role and content, and normalise replies' weights."""
+        """Record the messages' extra field names, and turn flags like `train: false` into `weight: 0`."""
         for messages in (dialogue.prompt, *dialogue.replies):
             for index, message in enumerate(messages):
                 if len(message) > 2:
@@ -297,9 +304,9 @@ class DialogueReader:
 
 
 class InputAppender:
-    """Appends Alpaca's `input` column to each prompt, unless the source's prompts already contain it.
+    """Appends Alpaca's `input` column to each prompt, unless the dataset's prompts already contain it.
 
-    The first row with an input decides which is the case, so that all rows of a source are read alike.
+    The first row with an input decides which is the case, so that all rows are treated alike.
     """
 
     def __init__(self, mapper: ColumnMapper) -> None:
@@ -307,14 +314,15 @@ class InputAppender:
         self.already_in_prompts: bool | None = None
 
     def append(self, prompt: Messages, row: Row, key: str, prompt_column: Messages | None = None) -> None:
-        """Append `row[key]` to the last user message, in place.
+        """Append the row's `input` text, `row[key]`, to the prompt's last user message, in place.
 
-        `prompt_column` is the row's prompt column, if `prompt` was taken from the sides of a pair.
+        Pass `prompt_column` if `prompt` was extracted from whole chosen and rejected dialogues. It is the
+        row's own prompt, and is disregarded when checking whether those dialogues already contain the input.
         """
         if isinstance(row[key], list | dict):
             raise UserError(
-                f"{key} must be text to go below the prompt. Place it with "
-                f"{self.data.key('prompt_template')}, or leave it out with "
+                f"The column {key} is appended to the prompt, so it must be text. Insert it with "
+                f"{self.data.key('prompt_template')} instead, or leave it out with "
                 f"{format_ignore_override(self.data, key)}."
             )
         text = to_text(row[key], key)
@@ -337,8 +345,9 @@ class InputAppender:
             self.already_in_prompts = stands_apart or (len(text) >= SHORT_INPUT and text in prompt)
         if self.already_in_prompts and self.data.strict_columns and not stands_apart:
             raise UserError(
-                f"The first prompt already contains its {key}, but it is not clear that all do. Put {key} "
-                f"below every prompt with {self.data.key('columns.input')}={key}, or leave it out with "
+                f"The first prompt already contains the text of its {key} column, but it is not clear that "
+                f"all prompts do. Append {key} to every prompt with {self.data.key('columns.input')}={key}, "
+                "or leave it out with "
                 f"{format_ignore_override(self.data, key)}."
             )
         return self.already_in_prompts
@@ -397,7 +406,9 @@ def _add_tools_and_kwargs(dialogue: Dialogue, row: Row, columns: ColumnMap, data
         functions = parse_list(row[key], key)
         if not all(isinstance(f, dict) and f.keys() & {"name", "function"} for f in functions):
             override = format_ignore_override(data, key)
-            raise UserError(f"{key} must list schemas, each with a name. Or set {override}.")
+            raise UserError(
+                f"The column {key} must list tool schemas, each with a name. To ignore it, set {override}."
+            )
         tools = [f if "function" in f else {"type": "function", "function": f} for f in functions]
         dialogue.tools = tools or None
     if key := columns.get("template_kwargs"):

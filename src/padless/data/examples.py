@@ -1,6 +1,6 @@
 """Tokenised examples on disk, as flat arrays that are memory-mapped, and the cache that holds them.
 
-The cache lets all ranks and all jobs of a sweep tokenise a source only once.
+With the cache, a dataset is tokenised only once for all ranks and all runs of a sweep.
 """
 
 import copy
@@ -25,8 +25,8 @@ from padless.errors import UserError
 from padless.paths import cache_folder, digest_files, write_folders_atomically
 from padless.terminal import show_progress
 
-# Each file's name and type code. An `*_offsets` array starts with 0, and has an entry for each item's end.
-# Checkpoints store a fingerprint of these files in this order, so their layout must not change.
+# Each file's name and `array` type code. An `*_offsets` array is 0 followed by the end of each item.
+# Checkpoints store a hash of these files in this order, so their format and order must not change.
 ARRAYS = {
     "tokens": "i",
     "loss_mask": "B",  # per token
@@ -56,7 +56,8 @@ def short_digest(text: str) -> int:
 class ExampleWriter:
     """Appends examples to the files in a folder, keeping in memory only those since the last `flush`.
 
-    Set `fingerprint_records` if a loss reads the rows' columns, so that a resume notices a change in them.
+    Set `fingerprint_records` if a loss reads other columns, such as KTO's labels. The dataset's hash then
+    covers those columns too, so that resuming a run notices a change in them.
     """
 
     def __init__(self, folder: Path, fingerprint_records: bool = False) -> None:
@@ -75,7 +76,10 @@ class ExampleWriter:
         dialogue: dict[str, Any] | None,
         message_digest: int = 0,
     ) -> None:
-        """Add one example. A sequence is a list of token spans: [context, target, context, target, ...]."""
+        """Add one example. Each sequence is a list of token-id lists: [context, reply, context, reply, ...].
+
+        The loss mask is 1 on the replies.
+        """
         arrays = self._arrays
         for spans in sequences:
             for index, span in enumerate(spans):
@@ -111,7 +115,7 @@ class ExampleWriter:
             del values[:]
 
     def finish(self, **metadata: Any) -> None:
-        """Flush, and write the metadata together with the fingerprint and each file's size."""
+        """Flush, and write `metadata.json` with the given values, a hash of the data and each file's size."""
         self.flush()
         fingerprinted = [name for name in ARRAYS if name not in _NOT_IN_FINGERPRINT]
         metadata["digest"] = digest_files(self._folder / name for name in fingerprinted)
@@ -129,7 +133,7 @@ def is_complete(folder: Path) -> bool:
 
 
 class Examples:
-    """A dataset of tokenised examples, read from a folder that `ExampleWriter` wrote. With none, it is empty.
+    """A dataset of tokenised examples, read from a folder that `ExampleWriter` wrote, or empty without one.
 
     Attributes:
         lengths: the number of tokens in each example's longest sequence, by which samplers sort.
@@ -173,11 +177,11 @@ class Examples:
 
     @property
     def message_digests(self) -> NDArray[np.uint64]:
-        """A hash of each example's original messages, which is equal for duplicate rows."""
+        """A hash per example of its messages before any templating, which is equal for duplicate rows."""
         return self._arrays["message_digests"][self._stored_indices]
 
     def compute_token_digests(self) -> NDArray[np.uint64]:
-        """Hash each example's tokens, straight from the arrays, which is far quicker than indexing."""
+        """Return a hash of each example's tokens, without the cost of building `Example` objects."""
         if not len(self):
             return np.zeros(0, np.uint64)
         tokens = self._arrays["tokens"].data
@@ -186,13 +190,13 @@ class Examples:
         return np.frombuffer(b"".join(digests), np.uint64)[self._stored_indices]
 
     def tag(self, source: str) -> "Examples":
-        """Return a view of this dataset whose examples have the given name as their `source`."""
+        """Return a view of this dataset in which each `Example.source` is the given dataset name."""
         view = copy.copy(self)
         view._source = source
         return view
 
     def select(self, indices: NDArray[np.int64]) -> "Examples":
-        """Return a view of the examples at `indices`, with a fingerprint of its own."""
+        """Return a view of the examples at `indices`. Its `fingerprint` hash also covers the indices."""
         view = copy.copy(self)
         view._stored_indices, view.lengths = self._stored_indices[indices], self.lengths[indices]
         view.fingerprint = hashlib.sha256(self.fingerprint.encode() + indices.tobytes()).hexdigest()
@@ -210,7 +214,7 @@ class Examples:
 
 
 class ConcatExamples:
-    """Several datasets end to end. Each example keeps the `source` and the `index` of its own dataset."""
+    """Several datasets concatenated. An example's `source` and `index` still refer to its own dataset."""
 
     def __init__(self, datasets: list[Examples]) -> None:
         self._datasets, self._starts = datasets, list(accumulate(map(len, datasets), initial=0))
@@ -257,7 +261,7 @@ def get_or_build(settings: Any, name: str, build: Callable[[Path, ReportFn], Non
 
 
 class _ProgressFile:
-    """Passes a build's progress through a file, since the builder need not be the main rank."""
+    """Shares tokenisation progress through a file: the rank that tokenises may not be the one that prints."""
 
     def __init__(self, path: Path) -> None:
         self.path = path

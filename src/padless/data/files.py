@@ -34,7 +34,7 @@ _ROWS_BETWEEN_REPORTS = 64
 
 
 def open_files(names: Any, data: DataConfig, split: str | None) -> RowSource:
-    """Open a path, a glob or a list of them as one source. `split` selects from a folder with several."""
+    """Open a path, a glob or a list of them as one dataset. `split` selects a split of a folder."""
     paths = []
     for path in _expand_names(names):
         paths += _find_shards(path, data, split) if path.is_dir() and not is_saved_dataset(path) else [path]
@@ -128,7 +128,7 @@ def _expand_names(names: Any) -> Iterator[Path]:
         matches = [Path(match) for match in glob.glob(str(path), recursive=True)]  # noqa: PTH207  (may be absolute)
         if not matches:
             raise UserError(f"There is no file {path.absolute()}.")
-        # `**` matches folders as well as what is in them.
+        # `**` matches folders as well as the files in them. Drop those folders, or files would be read twice.
         parents = {parent for match in matches for parent in match.parents}
         yield from sorted(set(matches) - parents, key=_natural_sort_key)
 
@@ -140,7 +140,7 @@ def _natural_sort_key(path: Path) -> tuple[list[Any], str]:
 
 
 def _group_by_split(folder: Path) -> dict[str, list[Path]]:
-    """Group a folder's data files by the split that their paths name."""
+    """Group a folder's data files by the split name, such as `train` or `test`, in their paths."""
     splits: dict[str, list[Path]] = {}
     for path in sorted(folder.rglob("*"), key=_natural_sort_key):
         relative = path.relative_to(folder)
@@ -160,7 +160,7 @@ def _find_shards(folder: Path, data: DataConfig, split: str | None) -> list[Path
     if not is_named and (len(splits) > 1 or split not in (None, "train")):
         raise UserError(
             f"{folder} has the splits {format_names(splits)}. Set {data.key('split')} or "
-            f"{data.key('eval_split')} to a named one, or give the files as a glob or a list."
+            f"{data.key('eval_split')} to one of them, or give the files as a glob or a list."
         )
     files = splits.get(split or "") or next(iter(splits.values()))
     one_of_each = {(path.parent, _get_format(path)): str(path.relative_to(folder)) for path in files}

@@ -1,7 +1,7 @@
-"""Apply `data.eval_fraction`: choose held-out rows, and keep them out of every source's training rows.
+"""Apply `data.eval_fraction`: choose held-out rows, and keep them out of all datasets' training rows.
 
-Duplicates of a row must fall on the same side. Rows are duplicates if their original messages are the same,
-whatever system prompt or prompt template their sources add.
+Duplicates are either all held out or all trained on. Rows are duplicates if their messages are the same
+before any system prompt or prompt template is added.
 """
 
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ _MAX_USUAL_COPIES = 8  # this many rows may share a prompt by chance, or as seve
 
 
 class SplitRequest(NamedTuple):
-    """A source's examples, and the fraction of them to hold out."""
+    """One dataset's examples, and the fraction of them to hold out for evaluation."""
 
     examples: Examples
     fraction: float
@@ -33,7 +33,7 @@ class SplitRequest(NamedTuple):
 
 
 class HeldOutSplit(NamedTuple):
-    """A source's training and held-out examples, with remarks for the run's summary."""
+    """One dataset's training and held-out examples, with notes on the split to print at start-up."""
 
     train: Examples
     held_out: Examples | None
@@ -41,7 +41,10 @@ class HeldOutSplit(NamedTuple):
 
 
 def hold_out(requests: dict[str, SplitRequest]) -> dict[str, HeldOutSplit]:
-    """Split all sources together. The split does not depend on the seed, and both sides keep file order."""
+    """Split each dataset into train and held-out rows, so that none trains on a row that another holds out.
+
+    The split does not depend on the seed, and keeps the rows in file order.
+    """
     if not any(request.fraction for request in requests.values()):
         return {name: HeldOutSplit(request.examples, None, []) for name, request in requests.items()}
     shared_prompts = np.concatenate([_find_shared_prompts(request) for request in requests.values()])
@@ -53,7 +56,8 @@ def hold_out(requests: dict[str, SplitRequest]) -> dict[str, HeldOutSplit]:
         if request.num_held_out:
             train_keys = np.concatenate([train_keys, keys[name][~is_held_out[name]]])
 
-    # One source's template may also turn its rows into the very tokens that another source holds out.
+    # Also compare token ids across datasets: after its prompt template, a row may equal one that another
+    # dataset holds out.
     tokens = {}
     if len(requests) > 1:
         tokens = {name: request.examples.compute_token_digests() for name, request in requests.items()}
@@ -72,7 +76,10 @@ def hold_out(requests: dict[str, SplitRequest]) -> dict[str, HeldOutSplit]:
 
 
 def hold_out_by_tokens(request: SplitRequest) -> HeldOutSplit:
-    """Split as `data.compat_version=1` does: by distinct token sequences, without regard to other sources."""
+    """Split one dataset by the older rule that `data.compat_version=1` selects.
+
+    Rows count as duplicates only if their tokens are equal, and other datasets are not considered.
+    """
     if not request.fraction:
         return HeldOutSplit(request.examples, None, [])
     digests = request.examples.compute_token_digests()
@@ -88,17 +95,23 @@ def count_overlap(train: list[Examples], held_out: Examples) -> int:
 
 
 def require_training_rows(request: SplitRequest, split: HeldOutSplit) -> None:
-    """Raise if holding rows out has left a source with nothing to train on."""
+    """Raise if holding rows out has left a dataset with nothing to train on."""
     if len(split.train) or not len(request.examples):
         return
     if len(split.held_out or ()) < len(request.examples):
-        raise UserError("No row is left to train on, since other sources hold them out. Remove this source.")
+        raise UserError(
+            "No row of this dataset is left to train on, since other sources in data.sources hold out the "
+            "same rows for evaluation. Remove this dataset from the mix."
+        )
     distinct = len(np.unique(request.examples.message_digests))
     raise UserError(f"{request.key}={request.fraction} leaves none of {distinct} distinct rows to train on.")
 
 
 def _find_shared_prompts(request: SplitRequest) -> Keys:
-    """Return the digests of prompts that are too common to be duplicates: an instruction for many tasks."""
+    """Return the hashes of prompts that occur in too many rows for those rows to be duplicates.
+
+    An example is "Solve the puzzle" in every row, with the puzzle in another column.
+    """
     if not request.num_held_out:
         return _NO_KEYS
     digests, counts = np.unique(request.examples.message_digests, return_counts=True)
@@ -106,7 +119,11 @@ def _find_shared_prompts(request: SplitRequest) -> Keys:
 
 
 def _compute_keys(request: SplitRequest, shared_prompts: Keys) -> Keys:
-    """Return each row's message digest, mixed with the rest of the row if its prompt is a shared one."""
+    """Return a hash per row that is equal for duplicates.
+
+    It is the hash of the row's messages. If that is in `shared_prompts` (one instruction used by many
+    different rows), the row's tokens or other columns are hashed in as well.
+    """
     keys = request.examples.message_digests.copy()
     for index in np.flatnonzero(np.isin(keys, shared_prompts)):
         example = request.examples[int(index)]
@@ -119,7 +136,10 @@ def _compute_keys(request: SplitRequest, shared_prompts: Keys) -> Keys:
 
 
 def _get_task_columns(row: dict[str, Any], has_environment: bool) -> list[tuple[str, str]]:
-    """Return the columns that define a row's task: all for an environment, else the answer if it has one."""
+    """Return the (column, value) pairs that tell apart RL rows with the same prompt.
+
+    With an environment, all columns count. Otherwise only `answer` does or, without it, all but id columns.
+    """
     columns = {normalise_name(name): str(value) for name, value in row.items() if value not in (None, "")}
     if not has_environment and "answer" in columns:
         return [("answer", columns["answer"])]
@@ -127,9 +147,9 @@ def _get_task_columns(row: dict[str, Any], has_environment: bool) -> list[tuple[
 
 
 def _choose_held_out(keys: Keys, target: int, held_out_keys: Keys, train_keys: Keys) -> NDArray[np.bool_]:
-    """Return a mask of about `target` rows, with all their duplicates.
+    """Return a mask that holds out about `target` rows, keeping rows with the same hash in `keys` together.
 
-    Rows that earlier sources hold out are taken first, and rows that earlier sources train on last.
+    Rows that earlier datasets hold out are chosen first, and rows that earlier datasets train on last.
     """
     if not target:
         return np.zeros(len(keys), bool)
@@ -149,7 +169,7 @@ def _choose_held_out(keys: Keys, target: int, held_out_keys: Keys, train_keys: K
 
 
 def _shuffle_groups(keys: Keys) -> tuple[Keys, NDArray[np.int64]]:
-    """Return the distinct keys and the number of rows with each, in a shuffled order that never varies."""
+    """Return the distinct row hashes and the number of rows with each, shuffled with a fixed seed."""
     groups, first_rows, sizes = np.unique(keys, return_index=True, return_counts=True)
     order = np.argsort(first_rows)[np.random.default_rng(0).permutation(len(groups))]
     return groups[order], sizes[order]
@@ -158,7 +178,7 @@ def _shuffle_groups(keys: Keys) -> tuple[Keys, NDArray[np.int64]]:
 def _apply_split(
     request: SplitRequest, is_held_out: NDArray[np.bool_], leaks: NDArray[np.bool_]
 ) -> HeldOutSplit:
-    """Split the examples by a mask. Rows in `leaks`, which another source holds out, go to neither side."""
+    """Split the examples by `is_held_out`, and drop `leaks`, the rows that another dataset holds out."""
     examples, notes, held_out = request.examples, [], None
     if request.num_held_out:
         held_out = examples.select(np.flatnonzero(is_held_out))

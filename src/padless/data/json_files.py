@@ -30,7 +30,8 @@ _SPACE = re.compile(r"[\s\ufeff]*")
 def read_json(file: IO[str], known_columns: frozenset[str]) -> NumberedRows:
     """Yield each row with its line number.
 
-    A file that is a single object may be one row or may wrap all the rows. `known_columns` tell them apart.
+    A file with a single JSON object may be one row, or a wrapper around all rows such as `{"data": [...]}`.
+    Whether the object has any of `known_columns` helps to decide which.
     """
     start = file.read(BLOCK_CHARACTERS).lstrip("\ufeff \t\n")
     is_array = start.startswith("[")
@@ -86,7 +87,7 @@ def _read_multiline_json(file: IO[str]) -> NumberedRows:
             next_char = buffer.skip_space(buffer.position + 1)
     is_closed = next_char == "]"
     if is_closed != is_array or (is_closed and buffer.skip_space(buffer.position + 1)):
-        raise RowError(buffer.line, "The file must end with the `]` of its one array.")
+        raise RowError(buffer.line, "A JSON array file must hold exactly one array, and end with its `]`.")
 
 
 def _decode_row(text: str, start: int, line: int, start_column: int = 0) -> tuple[Row, int]:
@@ -113,7 +114,7 @@ def _decode_row(text: str, start: int, line: int, start_column: int = 0) -> tupl
 
 
 class _TextBuffer:
-    """A sliding window over a text file that always has room for the largest allowed row after `position`."""
+    """A sliding window over a text file, refilled so that the next row is always wholly in memory."""
 
     def __init__(self, file: IO[str]) -> None:
         file.seek(0)
@@ -146,7 +147,10 @@ class _TextBuffer:
 
 
 def _unwrap_rows(line: int, wrapper: Row, known_columns: frozenset[str]) -> Iterable[Row] | None:
-    """Return the rows inside one object, as pandas and web APIs write them, or None if it is itself a row."""
+    """Return the rows inside a JSON object such as `{"data": [...]}`, or None if it is itself a row.
+
+    The layouts of pandas' `to_json`, such as `{column: {index: value}}`, are recognised too.
+    """
     values = list(wrapper.values())
     if _all_are(dict, values):
         if all(map(str.isdigit, wrapper)):  # {index: {column: value}}
@@ -163,13 +167,13 @@ def _unwrap_rows(line: int, wrapper: Row, known_columns: frozenset[str]) -> Iter
         lists = [name for name, value in wrapper.items() if isinstance(value, list) and _all_are(dict, value)]
         if len(lists) > 1:
             names = format_names(lists)
-            raise RowError(line, f"The file holds several lists of rows ({names}). Save one alone.")
+            raise RowError(line, f"The file holds several lists of rows ({names}). Keep only one.")
         if not lists or wrapper[lists[0]][0].keys() & {"role", "from"}:  # messages are not rows
             return None
         return wrapper[lists[0]]
     if _all_are(list, values) and not any(_all_are(dict, cells) for cells in values):  # {column: [value]}
         if len(set(map(len, values))) > 1:
-            raise RowError(line, "The file holds a list for each column, and they differ in length.")
+            raise RowError(line, "The file holds one list per column, but the lists differ in length.")
         return (dict(zip(wrapper, row)) for row in zip(*values))
     return None
 

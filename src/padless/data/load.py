@@ -1,4 +1,4 @@
-"""Load a run's data sources and evaluation sets: tokenise each, hold rows out, and combine them."""
+"""Load a run's training and evaluation datasets: tokenise each, hold rows out, and combine them."""
 
 import hashlib
 import json
@@ -43,7 +43,7 @@ _EMPTY_HELD_OUT_ROWS = 32  # for `data=env`
 
 @dataclass(frozen=True)
 class LoadedData:
-    """The tokenised examples of one data source."""
+    """One dataset's tokenised training and evaluation examples."""
 
     train: Examples  # empty if the config names only held-out data
     eval: Examples | None
@@ -53,10 +53,10 @@ class LoadedData:
 def load_data(
     data: DataConfig, chat: ChatTokenizer, kind: Kind, seed: int, max_length: int, scored: bool = False
 ) -> LoadedData:
-    """Tokenise a source, or take it from the cache. Rows over `max_length` are dropped, never truncated.
+    """Tokenise a dataset, or load it from the cache. Rows over `max_length` are dropped, never truncated.
 
-    `scored` is for a reward model: a sequence's prompt is the whole dialogue, and its response is one pad
-    token. `data.eval_fraction` is applied by `load_mix`, which splits all sources together.
+    `scored` is for training a reward model: the whole dialogue is then stored as the prompt, with one pad
+    token as the response. `data.eval_fraction` is applied later, by `load_mix`.
     """
     validate(data, "data.")
     if data.source == "env":
@@ -98,7 +98,9 @@ def _open_sources(data: DataConfig) -> tuple[RowSource | None, RowSource | None]
     elif data.path and data.eval_split:
         if not has_splits(data.path):
             remedy = f"Use {data.key('eval_path')}."
-            raise UserError(f"{data.path} has no splits for {data.key('eval_split')}. {remedy}")
+            raise UserError(
+                f"{data.path} has no splits for {data.key('eval_split')} to choose from. {remedy}"
+            )
         held_out = open_files(data.path, data, data.eval_split)
     return train, held_out
 
@@ -109,7 +111,7 @@ def _load_examples(
     def build(folder: Path, report: ReportFn) -> None:
         ExampleBuilder(data, chat, kind, max_length, scored).run(source, folder, report)
 
-    # Everything that can change the stored examples.
+    # The cache key: every setting that can change the tokenised examples.
     settings = [source.digest, chat.digest, chat.pad_id, kind, max_length, scored, data.compat_version]
     settings += [asdict(data.columns), data.ignore_columns, data.strict_columns, data.encoding, data.quoting]
     settings += [data.system_prompt, data.prompt_template]
@@ -117,15 +119,15 @@ def _load_examples(
 
 
 def _build_empty_examples(count: int, data: DataConfig, chat: ChatTokenizer, kind: Kind) -> Examples:
-    """Build examples with empty prompts for `data=env`, where the environment's `reset` makes each task."""
+    """Build `count` examples with empty prompts for `data=env`, where `reset` supplies each prompt."""
     if kind != "prompts":
         remedy = "Use it with GRPO or PPO, or choose other data."
-        raise UserError(f"{data.option('env')} has no replies to learn from. {remedy}")
+        raise UserError(f"{data.option('env')} has only prompts, and no replies to learn from. {remedy}")
     prompt = one_turn("system", data.system_prompt) if data.system_prompt else []
     prompt += one_turn("user", "")
 
     def build(folder: Path, report: ReportFn) -> None:
-        # A sequence needs a token, and with no chat template there may be none.
+        # A sequence needs at least one token. Without a chat template the prompt may be empty, so use a pad.
         ids = chat.encode([chat.render(chat.escaper.swap(prompt), generate=True)])[0] or [chat.pad_id]
         writer = ExampleWriter(folder)
         for _ in range(count):
@@ -152,7 +154,10 @@ def _describe_dropped(source: RowSource, examples: Examples, data: DataConfig) -
 
 
 def _check_dropped(source: RowSource, examples: Examples, data: DataConfig) -> None:
-    """Raise if more than `data.max_dropped` of the rows were dropped, not counting intended filtering."""
+    """Raise if the fraction of rows that were dropped exceeds `data.max_dropped`.
+
+    Rows that are filtered out on purpose, for a false label or a truncated logged completion, do not count.
+    """
     intended = (LABELLED_FALSE, NO_COMPLETE_REPLY)
     num_lost = sum(count for reason, count, _ in examples.metadata["dropped"] if reason not in intended)
     share = num_lost / (num_lost + len(examples))
@@ -181,7 +186,7 @@ def _explain_no_rows(source: RowSource, examples: Examples, data: DataConfig) ->
 
 @dataclass(frozen=True)
 class DataMix:
-    """All of a run's examples, by source. A run without `data=mix` has one source, whose name is ""."""
+    """A run's training and evaluation examples, by dataset name. Without `data=mix`, the one name is ""."""
 
     sources: dict[str, Examples]  # the training examples of each source
     sets: dict[str, Examples]  # each source's held-out examples, and then the evaluation sets
@@ -192,7 +197,7 @@ class DataMix:
 
 
 def load_mix(sources: dict[str, DataSource], load: Callable[[DataConfig], LoadedData]) -> DataMix:
-    """Load every source and evaluation set by calling `load` on its config, then apply `eval_fraction`."""
+    """Load every training and evaluation dataset by calling `load` on its config, and hold rows out."""
     loaded = {}
     for name, source in sources.items():
         with errors_in_source(source):
@@ -230,7 +235,7 @@ def load_mix(sources: dict[str, DataSource], load: Callable[[DataConfig], Loaded
 
 
 def _split_sources(sources: dict[str, DataSource], loaded: dict[str, LoadedData]) -> dict[str, HeldOutSplit]:
-    """Hold rows out of the files and Hub datasets for training, all together since they may overlap."""
+    """Apply `eval_fraction` to the file and Hub training datasets, all at once since they may share rows."""
     requests = {
         name: SplitRequest(
             loaded[name].train, source.data.eval_fraction, source.env.active, source.data.key("eval_fraction")
@@ -255,7 +260,7 @@ def _concatenate(datasets: dict[str, Examples]) -> Examples | ConcatExamples:
 def _describe_leaks(
     sources: dict[str, DataSource], train_sets: dict[str, Examples], eval_sets: dict[str, Examples]
 ) -> Iterator[str]:
-    """Yield a remark for each evaluation set that overlaps with another source's training examples."""
+    """Yield a note for each evaluation set that has rows in common with another dataset's training rows."""
     for name, held_out in eval_sets.items():
         data = sources[name].data
         if data.eval_fraction and data.compat_version > 1:
@@ -268,9 +273,10 @@ def _describe_leaks(
 
 
 def _inherit_columns(source: DataSource) -> DataConfig:
-    """Return an evaluation set's config, with the training data's column settings wherever they fit the set.
+    """Return an evaluation set's config, with the training data's column settings copied where they apply.
 
-    A column mapping is inherited if the set's rows have that column and its config has no other use for it.
+    A setting such as `columns.prompt=question` is copied only if the evaluation rows have a `question`
+    column, and the set's own config does not already map or ignore that column.
     """
     data = source.data
     used = get_configured_names(data) | find_template_columns(data)
@@ -285,7 +291,7 @@ def _inherit_columns(source: DataSource) -> DataConfig:
         return replace(data, columns=replace(data.columns, **columns), ignore_columns=ignored)
 
     if inherited:
-        # The rows are read with all inherited names configured, since those identify a CSV file's header.
+        # Read the rows with all inherited column names set, since a CSV file's header is found by such names.
         absent = _find_absent_columns(build_config(inherited), set(map(normalise_name, inherited.values())))
         inherited = {column: name for column, name in inherited.items() if normalise_name(name) not in absent}
     return build_config(inherited)

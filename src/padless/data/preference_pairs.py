@@ -1,4 +1,4 @@
-"""Read the chosen and the rejected side of a preference pair, and find the prompt that they share."""
+"""Read the chosen and the rejected column of a preference pair, and find the prompt that they share."""
 
 import re
 from os.path import commonprefix
@@ -33,7 +33,7 @@ def is_hh_transcript(value: Any) -> bool:
 
 
 def split_shared_turns(sides: list[Messages]) -> Dialogue:
-    """Split whole dialogues into a prompt, which is the messages that they share, and the replies."""
+    """Split whole chosen and rejected dialogues into a prompt (their common start) and two replies."""
     start = 0
     while start < min(map(len, sides)) - 1 and sides[0][start] == sides[-1][start]:
         start += 1
@@ -43,7 +43,11 @@ def split_shared_turns(sides: list[Messages]) -> Dialogue:
 
 
 def split_shared_text(sides: list[str], has_template: bool) -> Dialogue:
-    """Split strings at their common prefix: after its last whole HH-RLHF turn, or its last whole word."""
+    """Split the chosen and rejected strings into a common prompt and two replies.
+
+    The prompt ends at the last "Assistant:" of the common prefix in HH-RLHF data, and otherwise after that
+    prefix's last whole word.
+    """
     common = commonprefix(sides)  # noqa: RUF071  (text, not paths)
     if is_hh_transcript(common):
         start = common.rindex(_HH_ASSISTANT) + len(_HH_ASSISTANT)

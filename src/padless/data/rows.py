@@ -1,4 +1,4 @@
-"""What every source of data provides: a stream of numbered rows, with values exactly as the file has them."""
+"""The interface of every dataset reader: a stream of numbered rows, with values exactly as in the file."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -21,7 +21,7 @@ FractionCallback = Callable[[float], None]  # takes the fraction of a source tha
 
 
 class RowError(UserError):
-    """An error in one row. `RowSource.locate` turns it into a message that names the source and the row."""
+    """An error in one row. `RowSource.locate` adds the dataset's name and the row's number to the message."""
 
     def __init__(self, number: RowNumber, message: object) -> None:
         super().__init__(str(message))
@@ -34,7 +34,7 @@ class EncodingError(RowError):
 
 @dataclass(frozen=True)
 class RowSource:
-    """A file, a list of files, a Hub split or a built-in task, whose rows can be read any number of times."""
+    """A dataset whose raw rows can be read repeatedly: local files, a Hub split or generated toy data."""
 
     name: str
     digest: str  # a hash of the content, for the tokenisation cache's key
@@ -45,7 +45,7 @@ class RowSource:
         return self.reader(on_progress)
 
     def locate(self, error: RowError) -> UserError:
-        """Return the error with this source's name and the row's number before its message."""
+        """Return the error with the dataset's name and the row's number before its message."""
         return UserError(f"{self.name}, {self.unit} {error.number}: {error}")
 
 
@@ -55,7 +55,9 @@ def check_encoding(text: str, first_line: int) -> None:
         text.encode()
     except UnicodeEncodeError as error:
         line = first_line + text.count("\n", 0, error.start)
-        raise EncodingError(line, "The text is in another encoding.") from None
+        raise EncodingError(
+            line, "The text is not valid in the expected encoding (UTF-8 by default)."
+        ) from None
 
 
 def read_lines(file: IO[str]) -> Iterator[str]:

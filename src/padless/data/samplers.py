@@ -1,6 +1,7 @@
 """Batch samplers, which choose the examples of each step.
 
-A batch depends only on the seed, its number and the examples' lengths, so a sampler has no state to resume.
+A batch depends only on the seed, the batch's index and the examples' lengths, so a checkpoint needs no
+sampler state.
 """
 
 import zlib
@@ -36,14 +37,14 @@ class BatchSampler:
     def batch(self, number: int) -> list[int]:
         """Return the example indices of batch `number`, which counts from 0 across epochs."""
         if number < 0 or not len(self):
-            raise IndexError(f"There is no batch {number} of {len(self.lengths)} examples.")
+            raise IndexError(f"Batch {number} does not exist in a dataset of {len(self.lengths)} examples.")
         epoch, position = divmod(number, len(self))
         if epoch != self._epoch:
             self._epoch, self._batches = epoch, self._build_epoch(epoch)
         return self._batches[position].tolist()
 
     def draw_batches(self, rng: np.random.Generator) -> list[Indices]:
-        """Return the batches of one pass over the examples."""
+        """Return one epoch's batches, each as an array of example indices."""
         return self._split_into_batches(np.arange(len(self.lengths)))
 
     def _build_epoch(self, epoch: int) -> list[Indices]:
@@ -78,8 +79,8 @@ class BucketedSampler(BatchSampler):
     def draw_batches(self, rng: np.random.Generator) -> list[Indices]:
         shuffled = rng.permutation(len(self.lengths))  # so that ties in length break differently each epoch
         by_length = shuffled[np.argsort(self.lengths[shuffled], kind="stable")]
-        # Buckets hold whole batches, or a batch would straddle two. The spare batches go to the first
-        # buckets and the short batch to the last, because the longest lengths lie furthest apart.
+        # Each bucket holds a whole number of batches, so that no batch mixes two buckets. The last bucket is
+        # the smallest, because the longest examples differ most in length.
         sizes = [len(part) * self.batch_size for part in np.array_split(range(len(self)), self.num_buckets)]
         buckets = np.split(by_length, np.cumsum(sizes)[:-1])
         batches = [batch for bucket in buckets for batch in self._split_into_batches(rng.permutation(bucket))]
@@ -104,13 +105,13 @@ class _WeightedSource(NamedTuple):
 
 
 class MixSampler(BatchSampler):
-    """Draws from several sources in proportion to their weights. Each source cycles through its own examples.
+    """Samples from several datasets in proportion to their weights. Each cycles through its own examples.
 
-    The draws form one endless stream, in which a source's k-th draw falls at time (k + 1/2) / weight. So any
-    span of the stream has the sources in proportion, and any epoch can be computed without the earlier ones.
-    An epoch has as many draws as the sources have examples.
+    The datasets are interleaved in one endless stream, by sorting each one's k-th example at (k + 1/2) /
+    weight. So any part of the stream has them in proportion, and any epoch can be computed without the
+    earlier ones. An epoch is as long as all datasets of nonzero weight together.
 
-    A weight of None counts as 1. If no source has a positive weight, None counts as the source's size.
+    A weight of None counts as 1. If no dataset has a positive weight, None counts as the dataset's size.
     """
 
     def __init__(
@@ -148,7 +149,8 @@ class MixSampler(BatchSampler):
             indices[mask] = source.start + self._pick_examples(source, draw_numbers[mask])
         if self._cfg.name != "bucketed":
             return self._split_into_batches(indices)
-        # Bucket within spans in which no source repeats, or sorting would fill a batch with one row's copies.
+        # Bucket within chunks so short that no dataset cycles twice. Otherwise sorting by length would put
+        # the repeats of one row into the same batch.
         one_pass = round(min(source.size / self.shares[source.name] for source in self._sources))
         whole_batches = max(one_pass // self.batch_size, 1) * self.batch_size
         span_size = self.size if one_pass >= self.size else whole_batches
@@ -160,7 +162,10 @@ class MixSampler(BatchSampler):
         ]
 
     def _schedule_draws(self, first: int) -> tuple[Indices, Indices]:
-        """Return, for an epoch of draws from number `first`, each draw's source and its number within it."""
+        """Interleave the datasets for the epoch that starts at position `first` of the endless stream.
+
+        Return, for each position, which dataset fills it and how many examples that dataset has given before.
+        """
         slack = len(self._sources) + 1  # a source is always fewer draws than this from its exact share
         shares = [self.shares[source.name] for source in self._sources]
         starts = [max(int(first * share) - slack, 0) for share in shares]
@@ -172,7 +177,11 @@ class MixSampler(BatchSampler):
         return np.repeat(range(len(numbers)), list(map(len, numbers)))[order], np.concatenate(numbers)[order]
 
     def _pick_examples(self, source: _WeightedSource, draw_numbers: Indices) -> Indices:
-        """Map a source's consecutive draws to its examples, in an order that other sources do not affect."""
+        """Return the index of the k-th example that this dataset gives, for each k in `draw_numbers`.
+
+        Unless the sampler is sequential, the dataset is reshuffled each time it runs out, with a seed that
+        does not depend on the other datasets.
+        """
         if self._cfg.name == "sequential" or not len(draw_numbers):
             return draw_numbers % source.size
         first_pass, last_pass = draw_numbers[[0, -1]] // source.size

@@ -1,4 +1,4 @@
-"""Tokenise a source in one pass: rows -> dialogues -> text spans -> token ids -> stored examples."""
+"""Tokenise a dataset in one streaming pass: rows -> dialogues -> rendered text -> token ids -> disk."""
 
 import math
 from collections import Counter
@@ -26,8 +26,8 @@ REWARD_ARGUMENTS = frozenset(
 )
 _DIALOGUE_FIELDS = ("prompt", "tools", "raw", "template_kwargs", "continues")  # of `Example.dialogue`
 _TOKENISED_COLUMNS = ("prompt", "messages", "text", "completion", "answer", "chosen", "rejected")
-# How pandas, R and Excel write an empty cell. `envs/` has a different list for a missing seed, on purpose:
-# merging the two would change which words are accepted as a margin, and which are used as a seed.
+# How pandas, R and Excel write an empty cell. `envs/environments.py` has a slightly different list for the
+# `seed` column. Merging the two would change how existing datasets are read.
 _EMPTY_MARGIN_CELLS = ("", "nan", "na", "n/a", "#n/a", "<na>", "null", "none")
 
 
@@ -42,7 +42,7 @@ class _RenderedRow(NamedTuple):
 
 
 class ExampleBuilder:
-    """Tokenises one source into a folder of examples. Unusable and overlong rows are dropped and counted."""
+    """Tokenises one dataset into a folder of examples. Unusable and overlong rows are dropped and counted."""
 
     def __init__(
         self, data: DataConfig, chat: ChatTokenizer, kind: Kind, max_length: int, scored: bool = False
@@ -60,7 +60,7 @@ class ExampleBuilder:
         self._num_rows = 0
 
     def run(self, source: RowSource, folder: Path, report: ReportFn) -> None:
-        """Write the source's examples to `folder`, and `report` the fraction and the number of rows read."""
+        """Tokenise the dataset into `folder`, calling `report(fraction read, "N rows")` after each chunk."""
         fraction_read = 0.0
 
         def on_progress(fraction: float) -> None:
@@ -124,13 +124,14 @@ class ExampleBuilder:
         yield chunk
 
     def _is_preformatted(self, dialogue: Dialogue) -> bool:
-        """Return whether a `text` prompt has turn-delimiting tokens already, and so needs no template."""
+        """Return whether a prompt from the `text` column is already chat-formatted, so needs no template."""
         is_text = "text" in self._reader.mapper.mapped and len(dialogue.prompt) == 1
         return is_text and self.chat.escaper.occurs_in(dialogue.original_prompt)
 
     def _write(self, chunk: list[_RenderedRow], writer: ExampleWriter) -> None:
         """Tokenise a chunk in one batch, and store the rows that fit `max_length`."""
-        # Prepend a token to each later span and strip its id, or the span is tokenised as a text's start.
+        # SentencePiece adds a space at the start of a text. So prepend a token to every piece of a sequence
+        # but the first, and strip its id afterwards.
         leads = (self.chat.end_of_turn, self.chat.anchor)  # before context, and before a target
         lead_lengths = [len(ids) for ids in self.chat.encode(list(leads))]
         texts = [
@@ -147,7 +148,8 @@ class ExampleBuilder:
             ]
             for spans in sequences:
                 if self.scored:
-                    # transformers' classifiers read the last token that is not a pad.
+                    # Strip trailing pads, since transformers' classifiers score the last token that is not a
+                    # pad.
                     while spans[0][-1:] == [self.chat.pad_id]:
                         spans[0].pop()
                     spans.append([self.chat.pad_id])
@@ -175,7 +177,7 @@ class ExampleBuilder:
 
 
 class RecordBuilder:
-    """Builds what recipes and rewards get of a row besides its tokens: `Example.prompt` and `Example.row`."""
+    """Extracts a row's untokenised values for rewards and losses: `Example.prompt` and `Example.row`."""
 
     def __init__(self, mapper: ColumnMapper) -> None:
         self._mapper = mapper
@@ -199,7 +201,7 @@ class RecordBuilder:
         return []
 
     def _collect_for_rewards(self, dialogue: Dialogue, row: Row, columns: ColumnMap) -> Row:
-        """Return every column but the prompt. Without an answer column, the row's reply is the `answer`."""
+        """Return every column but the prompt, for reward functions. `answer` defaults to the row's reply."""
         prompt_key = columns.get("prompt") or columns.get("messages") or columns.get("text")
         values = {
             f"data_{key.strip()}" if normalise_name(key) in REWARD_ARGUMENTS else key: value
@@ -239,7 +241,10 @@ def _read_margin(row: Row, key: str) -> float:
 
 
 def _put_arguments_first(message: Message) -> Message:
-    """Make `arguments` the first key of each tool call, which stored data fingerprints rely on."""
+    """Reorder each tool call's dict so that `arguments` comes first.
+
+    Checkpoints store a hash of the dataset that was computed with this order, and resuming compares it.
+    """
     if "tool_calls" not in message:
         return message
     calls = [call | {"function": {"arguments": None} | call["function"]} for call in message["tool_calls"]]
@@ -247,10 +252,14 @@ def _put_arguments_first(message: Message) -> Message:
 
 
 def _serialise_dialogue(dialogue: Dialogue) -> dict[str, Any] | None:
-    """Return the `Dialogue` fields that an episode starts from, or None if the original prompt is enough."""
+    """Return the prompt messages, tools and template kwargs to store with an RL example.
+
+    Return None if `Example.prompt` alone is enough to rebuild the dialogue.
+    """
     fields = {name: value for name in _DIALOGUE_FIELDS if (value := getattr(dialogue, name))}
     original = dialogue.original_prompt
     is_unchanged = fields == {"prompt": one_turn("user", original) if isinstance(original, str) else original}
-    # The record has a call's keys in another order, which would show in templates that print the whole call.
+    # Always store a prompt with tool calls: `Example.prompt` has each call's keys reordered, which would
+    # change the text under a template that prints the whole call.
     has_calls = any("tool_calls" in message for message in dialogue.prompt)
     return None if is_unchanged and not has_calls else fields

@@ -1,4 +1,4 @@
-"""Stop the run if a column that is not used would change what a row means (`data.strict_columns`).
+"""Raise if an unused column seems to matter for training (`data.strict_columns`).
 
 Such columns are a passage that the prompt refers to, a label that marks the reply as bad, a reply that the
 messages lack, and an image or other media.
@@ -29,28 +29,28 @@ _MEDIA_WORD = re.compile(
 )
 _FILE_COLUMN = "file_name"  # in the `imagefolder` and `audiofolder` layouts of `datasets`
 _MAX_PATH_LENGTH = 2048
-# The end of a path or a URL, which a CSV file may hold in a printed list.
+# A media file's extension at the end of a path or URL. A `']` may follow if the cell is a printed list.
 _MEDIA_PATH = re.compile(
     r"\w\.(?:png|jpe?g|gif|webp|bmp|tiff?|heic|avif|wav|mp3|flac|ogg|m4a|mp4|avi|mov|mkv|webm)"
     r"(?:\?\S*)?['\"\]}\s]*$",
     re.IGNORECASE,
 )
-# How a data URI, and a PNG or a JPEG in base64, start.
+# The first characters of a media data URI, and of a PNG or a JPEG in base64.
 _TEXT_SIGNATURES = ("data:image/", "data:audio/", "data:video/", "iVBORw0KGgo", "/9j/4")
 _BYTE_SIGNATURES = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"RIFF", b"fLaC", b"OggS", b"ID3")
-# Other trainers put these tags where the image goes.
+# Placeholder tags with which multimodal datasets mark where an image, a sound or a video goes.
 _MEDIA_TAG = re.compile(
     r"<(?:image|audio|video)(?:[ _]?\d+)?>|<\|(?:image|image_\d+|image_pad|video_pad|vision_start)\|>"
     r"|<start_of_image>"
 )
-# A tag that is part of no sentence: it starts a line, or follows the line's last sentence.
+# A tag such as `<image>` outside any sentence: it starts a line, or follows the line's last sentence.
 _PLACEHOLDER = re.compile(
     rf"^({_MEDIA_TAG.pattern})(?! [a-z])|[?.!] ?({_MEDIA_TAG.pattern}) *$", re.MULTILINE
 )
 
 
 class UnusedColumnChecker:
-    """Checks each row's unused columns. Every error names the override that uses or ignores the column."""
+    """Raises if a row's unused column seems to matter. The error says how to use or ignore the column."""
 
     def __init__(self, mapper: ColumnMapper) -> None:
         self._mapper, self.data = mapper, mapper.data
@@ -63,15 +63,16 @@ class UnusedColumnChecker:
         for key, suspicion in self._list_suspects(row, columns):
             if suspicion == "reply" and not is_null(row[key]) and row[key] not in ("", []):
                 raise UserError(
-                    f"The messages end in a question, and {key} would not be trained on. Make it their reply "
-                    f"with {self.data.key('columns.prompt')}={columns['messages']}, or leave it out with "
+                    f"The messages end with a user turn, and {key} would not be trained on. To use that "
+                    f"column as the reply, set {self.data.key('columns.prompt')}={columns['messages']}. "
+                    "Or leave it out with "
                     f"{self._ignore(key)}."
                 )
 
     def check_labels_and_context(
         self, row: Row, columns: ColumnMap, prompt: Messages, replies: list[Messages]
     ) -> None:
-        """Raise if an unused label marks the reply as bad, or if the model would not see a context column."""
+        """Raise if an unused column marks the reply as bad, or holds a passage that the prompt lacks."""
         for key, suspicion in self._list_suspects(row, columns):
             value = row[key]
             if suspicion == "label" and replies and parse_flag(value) is False:
@@ -83,7 +84,10 @@ class UnusedColumnChecker:
                     remedy = (
                         f"If it is a class, keep every row with {ignore}. If it marks bad replies, {drop}."
                     )
-                raise UserError(f"{key} is {value}, yet the reply would be taken as a good one. {remedy}")
+                raise UserError(
+                    f"{key} is {value}, which may mark a bad reply, yet it would be used as a good one. "
+                    f"{remedy}"
+                )
             if suspicion == "context" and not _appears_in_dialogue(value, [prompt, *replies]):
                 can_be_input = "prompt" in columns and "input" not in columns and isinstance(value, str)
                 input_key = self.data.key("columns.input")
@@ -140,14 +144,15 @@ class UnusedColumnChecker:
             return "label" if uses_reply and not columns.keys() & {"chosen", "label"} else None
         if name in _REPLY_NAMES and mapper.kind == "replies" and "messages" in columns:
             return None if "chosen" in columns else "reply"
-        # A second column with one of the prompt's usual names is suspect, unless the user chose the prompt.
+        # If the prompt column was guessed, a second likely name such as `question` may hold part of the
+        # prompt.
         is_guessed = "prompt" in columns and "prompt" not in mapper.configured and not mapper.template_columns
         is_second_prompt = is_guessed and name in USUAL_NAMES["prompt"]
         return "context" if is_second_prompt or name.rpartition("_")[2] in _CONTEXT_SUFFIXES else None
 
 
 def _appears_in_dialogue(value: Any, dialogue: list[Messages]) -> bool:
-    """Return whether every string in `value` occurs in some message. Numbers and booleans need not."""
+    """Return whether every string in the nested `value` occurs in some message. Other types are ignored."""
     if isinstance(value, dict):
         value = [item for key, item in value.items() if key not in ("role", "from")]
     if isinstance(value, list):
@@ -200,7 +205,10 @@ def _holds_media(value: Any) -> bool:
 
 
 def _get_cell_contents(value: Any) -> list[Any]:
-    """Return the values in a cell (or its first item) that may be a file: `datasets` stores one as a dict."""
+    """Return a cell's values that may be a file's bytes, path or URL. Of a list, only the first item counts.
+
+    `datasets` stores an image or a sound as a dict such as `{"bytes": ..., "path": ...}`.
+    """
     first = value[0] if isinstance(value, list) and value else value
     return [first.get(key) for key in ("bytes", "path", "url")] if isinstance(first, dict) else [first]
 

@@ -1,1 +1,1 @@
-"""Multi-turn environments and tools: the trainer's interface to users' code, and the built-in tasks."""
+"""Multi-turn RL environments and tools: the trainer's interface to users' code, and two toy environments."""

@@ -1,4 +1,4 @@
-"""The trainer's interface to a user's environment, whose code runs in the worker while the model decodes."""
+"""The trainer's interface to a user's RL environment, whose code runs in a subprocess during generation."""
 
 import copy
 import itertools
@@ -32,19 +32,19 @@ from padless.worker.protocol import (
     limit_length,
 )
 
-# Real text has about 4 characters a token. One with over 16 for each token of `data.max_length` cannot fit,
-# so it is cut off without being tokenised.
+# Real text has about 4 characters per token. Text with over 16 * `data.max_length` characters is taken to be
+# too long, and is cut off without being tokenised.
 MAX_CHARACTERS_PER_TOKEN = 16
 
 _RENAMED_COLUMNS = REWARD_ARGUMENTS - {"prompt"}  # stored as data_<name>, apart from the reward's arguments
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 _NUMBER = re.compile(r"[+-]?\d+|(?P<float>[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?|nan)", re.ASCII)
-# How databases, Python and R write an empty cell. `data/tokenise.py` has a slightly different list. Sharing
-# one would change the seeds of some existing datasets, and so the tasks of their runs.
+# How databases, Python and R write an empty cell. `data/tokenise.py` has a slightly different list. Merging
+# the two would change the seeds that `reset` gets from some existing datasets.
 _EMPTY_CELL_WORDS = ("null", "none", "na", "n/a", "\\n")
 OBSERVATION_ROLES = ("user", "tool", "system")
 FLOAT32_LIMIT = math.ldexp(1, 128)
-# By the length of the tuple that a gym-style `step` returns.
+# Hints for a `step` that returns gym's 4-tuple or 5-tuple, keyed by the tuple's length.
 _GYM_HINTS = {
     4: " Leave out gym's info.",
     5: " Leave out gym's info, and return `terminated or truncated` as done.",
@@ -68,7 +68,7 @@ class EnvResult:
 
     @property
     def is_too_long(self) -> bool:
-        """Whether some text exceeded the length limit, so that this result holds only its beginning."""
+        """Whether the environment returned text over the length limit, of which only the start is kept."""
         texts = (self.opening, *(message["content"] for message in self.messages))
         return any(isinstance(text, OverlongText) for text in texts)
 
@@ -78,7 +78,7 @@ class EnvironmentFailed(UserError):
 
 
 class Environments:
-    """One rank's instances of a user's environment, one for each running episode.
+    """Manages one rank's objects of the user's environment class, one for each running episode.
 
     An episode calls `reserve`, `reset`, `step` for each reply, `finish` and `release`. None of these blocks:
     each returns a future.
@@ -113,9 +113,9 @@ class Environments:
         self.has_instances = interface.class_name is not None  # false for a bare list of tools
 
     def for_data(self, context: RunContext) -> "Environments":
-        """Return a view for another dataset, which shares this object's worker and concurrency limit.
+        """Return a copy for another dataset, which shares this object's subprocess and concurrency limit.
 
-        Keep the original alive: the worker is closed when the original is garbage collected.
+        Keep the original alive: the subprocess is closed when the original is garbage collected.
         """
         view = copy.copy(self)
         view._context, view.tool_call_counter = context, ToolCallCounter()
@@ -126,11 +126,14 @@ class Environments:
         self._reset_arguments(example, 0)
 
     def reserve(self, count: int) -> Permit:
-        """Request room for `count` instances under `env.concurrency`. Pass the permit to `release`."""
+        """Reserve `count` of the `env.concurrency` slots for live environment objects.
+
+        The returned future is done once the slots are granted. Pass it to `release` to free them.
+        """
         return self._instance_slots.acquire(count if self.has_instances else 0)
 
     def reset(self, example: Example, seed: int) -> tuple[int, Future[EnvResult]]:
-        """Construct an instance and call its `reset`. Return the instance's handle and the future result."""
+        """Construct an environment object and call its `reset`. Return (its id, the future result)."""
         handle = next(self._handles)
         return handle, self._start(self._reset(handle, example, seed))
 
@@ -141,15 +144,18 @@ class Environments:
         return self._start(self._run_tool_calls(handle, reply))
 
     def finish(self, handle: int) -> Future[EnvResult]:
-        """Call any `get_reward`, however the episode ended. The instance lives on for reward functions."""
+        """Call the environment's `get_reward`, if it has one, however the episode ended.
+
+        The environment object stays open, so that reward functions can still read it.
+        """
         return self._start(self._finish(handle))
 
     def release(self, handles: Iterable[int], permit: Permit | None = None) -> Future[EnvResult]:
-        """Close and free the instances, and then give the permit's room to other episodes."""
+        """Close these environment objects, and then free the slots that `reserve` granted as `permit`."""
         return self._start(self._release(list(handles), permit))
 
     def abandon(self) -> None:
-        """Cancel all pending futures, interrupt their calls, and start to close all instances."""
+        """Cancel all pending futures, interrupt running calls, and start closing all environment objects."""
         for future in list(self._pending):
             future.cancel()
         self._instance_slots.clear()
@@ -157,7 +163,7 @@ class Environments:
         self.worker.abandon()
 
     def close(self) -> None:
-        """Close all instances, waiting up to `env.timeout` for them, and end the worker."""
+        """Close all environment objects, waiting up to `env.timeout` for them, and end the subprocess."""
         self.abandon()
         self.worker.wait_until_closed(self.cfg.timeout)
         self.worker.close()
@@ -183,7 +189,7 @@ class Environments:
         return EnvResult(opening, seconds=seconds)
 
     def _reset_arguments(self, example: Example, seed: int) -> CallArguments:
-        """Return the row's columns, `prompt` and `seed`, as far as `reset` takes them."""
+        """Return the arguments for `reset`: the row's columns, `prompt` and `seed`, if it takes them."""
         context, parameters = self._context, self._interface.reset_parameters
         row = dict.fromkeys(context.columns) | dict.fromkeys(context.prompt_columns, example.prompt)
         row |= example.row | {"prompt": example.prompt}
@@ -247,7 +253,7 @@ class Environments:
         )
 
     def _run_tool_call(self, handle: int, call: ToolCall) -> Coroutine:
-        """Return `(text, error, seconds)`, where either the text or the error for the model is None."""
+        """Run one tool call. Return (result text, None, seconds), or (None, error for the model, seconds)."""
         tool = next((tool for tool in self._interface.tools if tool.name == call.name), None)
         if call.error is not None or not tool:
             return None, call.error or f"Tool {call.name} not found.", 0.0
@@ -273,7 +279,7 @@ class Environments:
         parse: Callable[[Any], Any],
         tool: str = "",
     ) -> Coroutine:
-        """Call a method or tool in the worker, and return `(parse(result), seconds)`.
+        """Call an environment's method or tool in the subprocess, and return `(parse(result), seconds)`.
 
         A tool that raises or times out raises `CallFailed`, since the episode can go on. Any other failure
         raises `EnvironmentFailed`.
@@ -343,7 +349,7 @@ def resolve_seed(value: Any, default: int, from_table: bool) -> Any:
 
 
 class _InvalidResult(Exception):
-    """A method returned something unusable. The message is printed after the method's name."""
+    """An environment's method returned an invalid value. The message continues "step() in env.py ..."."""
 
 
 def _parse_reset_result(result: Any) -> str | None:
@@ -415,7 +421,7 @@ def _parse_message(message: Any) -> dict[str, Any]:
             f"returned a message with the role {excerpt(message.get('role'))}. Use one of "
             f"{', '.join(OBSERVATION_ROLES)}: only the model writes assistant turns."
         )
-    # The other fields go to a JSON log, so objects become their `repr` and NaN becomes None.
+    # Fields besides `content` go to a JSON log, so objects become their `repr` and NaN becomes None.
     logged = json.loads(json.dumps(message | {"content": ""}, default=repr), parse_constant=lambda _: None)
     return logged | {"content": content}
 

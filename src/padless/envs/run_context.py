@@ -1,4 +1,4 @@
-"""What rewards and environments are told about a run, and the error messages that they share."""
+"""`RunContext`: the run's settings that rewards and environments need, and their shared error messages."""
 
 import os
 import re
@@ -19,7 +19,7 @@ _THREAD_ERROR = re.compile(r"(same|main|different|loop in) thread|threaded")
 
 @dataclass(frozen=True)
 class RunContext:
-    """The tokenizer, the schedule and the dataset's columns, as rewards and environments need them."""
+    """What rewards and environments need to know of the run: tokenizer, step counts and dataset columns."""
 
     chat: ChatTokenizer | None = None  # the policy's tokenizer and chat template
     columns: tuple[str, ...] = ()  # all columns of the dataset; a row may lack some of them
@@ -29,14 +29,15 @@ class RunContext:
     lists_are_text: bool = False  # lists and numbers arrive as strings, as from a CSV file
     episode_arguments: tuple[str, ...] = ()  # further arguments that a reward can take with an environment
     max_length: int | None = None  # the most tokens that an episode may have
-    # Error messages take key names from these, which in a mix are like `data.sources.<name>.env.timeout`.
+    # Used to name config keys in error messages. With `data=mix` these look like
+    # `data.sources.<name>.env.timeout`.
     data: DataConfig = field(default_factory=DataConfig)
     env: EnvConfig = field(default_factory=EnvConfig)
 
     def trainer_state(self, steps_done: int) -> SimpleNamespace:
-        """Return the `trainer_state` argument for a reward function, with `TrainerState`'s attribute names.
+        """Return a stand-in for `transformers.TrainerState`, for a reward function's `trainer_state`.
 
-        Unpickling a real `transformers.TrainerState` would make the worker import torch.
+        Unpickling the real class would make the subprocess that runs reward functions import torch.
         """
         return SimpleNamespace(
             global_step=steps_done,

@@ -23,7 +23,7 @@ class FutureSemaphore:
         self._is_granting = False
 
     def acquire(self, count: int = 1) -> Permit:
-        """Request `count` slots. Pass the permit to `release` to free them."""
+        """Return a future that is done once `count` slots are granted. Pass it to `release` to free them."""
         permit: Permit = Future()
         with self._lock:
             self._waiting.append((permit, count))
@@ -44,10 +44,10 @@ class FutureSemaphore:
             permit.cancel()
 
     def _grant(self) -> None:
-        """Grant the waiting requests that fit.
+        """Grant the waiting requests, in order, while enough slots are free.
 
-        A permit's callback may release it at once, which calls this again. Only the outermost call loops, or
-        a long queue would overflow the stack.
+        A granted future's callback may call `release`, which re-enters this method. Only the outermost call
+        loops, or a long queue would overflow the stack.
         """
         with self._lock:
             if self._is_granting:

@@ -1,4 +1,4 @@
-"""Tools as the trainer sees them: their JSON schemas, their error counts, and detecting a broken tool."""
+"""The trainer's side of an environment's tools: JSON schemas, error counts and broken-tool detection."""
 
 import pickle
 import re
@@ -21,7 +21,7 @@ _INFRASTRUCTURE_ERROR = re.compile("Connect|NeedsMainThread")  # exception types
 def build_tool_schema(tool: ToolSpec, path: str) -> dict[str, Any]:
     """Return the JSON schema that transformers derives from the tool's type hints and docstring."""
     hints = pickle.loads(tool.hints)
-    # The tool itself lives in the worker, so transformers gets a stub with the same signature.
+    # The real tool exists only in the subprocess, so transformers gets a stub with the same signature.
     stub: Any = lambda: None  # noqa: E731
     stub.__name__, stub.__doc__, stub.__annotations__ = tool.name, tool.doc, hints
     stub.__signature__ = _build_signature(tool, hints)
@@ -99,7 +99,7 @@ class ToolCallCounter:
 
 @dataclass
 class _FailureStreak:
-    """The latest consecutive training steps in which every call failed. Steps without calls are skipped."""
+    """The current run of training steps in which every tool call failed, ignoring steps with no calls."""
 
     steps: int = 0
     calls: ToolCallCounts = ToolCallCounts()  # during the streak

@@ -120,9 +120,9 @@ def _split_words(text: str) -> list[str]:
 
 
 class MathGrader:
-    """Runs `maths.math_match` in a worker process, which is started on first use.
+    """Grades math answers with `maths.math_match` in a subprocess, which is started on first use.
 
-    math-verify's own alarm cannot stop arithmetic in compiled code, whereas a process can be killed.
+    math-verify's own timeout cannot interrupt arithmetic in compiled code, whereas a process can be killed.
     """
 
     def __init__(self) -> None:

@@ -22,18 +22,19 @@ _ANSWER_WORDS = "answer|truth|gt|gold|label|target|ref|reference|expected"
 _COMPLETION_WORDS = (
     "completion|response|output|reply|replies|generation|generated|pred|predict|prediction|solution"
 )
-# Binding the prompt or the completion by position is a mistake if the parameter's name has such a word.
+# A parameter that gets the prompt or the completion by position is rejected if its name has one of these
+# words, which suggest that it expects something else.
 _CONTRADICTING_WORDS = {"prompt": f"{_COMPLETION_WORDS}|{_ANSWER_WORDS}", "completion": _ANSWER_WORDS}
 
 
 class ArgumentBuilder:
-    """Builds arguments in padless's convention: the prompt, the completion as text, and the row's columns.
+    """Builds a reward function's arguments in padless's convention: prompt, completion text and columns.
 
-    Arguments are bound by name. A `batched` function gets a list for each. `label` names the function in
-    error messages. The subclasses implement the other conventions.
+    Arguments are matched to parameters by name. A `batched` function gets a list for each. `label` names the
+    function in error messages. The subclasses implement TRL's and verl's conventions.
     """
 
-    # The episode's arguments that `**kwargs` receives. A function gets the others only by naming them.
+    # The multi-turn arguments that `**kwargs` receives. Others, such as `turn_ids`, must be named parameters.
     IMPLICIT_EPISODE_ARGUMENTS: tuple[str, ...] = ("messages", "environment")
 
     def __init__(self, label: str, parameters: Parameters, batched: bool, context: RunContext) -> None:
@@ -63,7 +64,7 @@ class ArgumentBuilder:
 
     @property
     def takes_instances(self) -> bool:
-        """Whether the function receives live environment instances."""
+        """Whether the reward function takes the episode's environment object, as `environment(s)`."""
         return any(map(self._takes_episode_argument, INSTANCE_ARGUMENTS))
 
     def check(self, example: Example) -> None:
@@ -71,8 +72,8 @@ class ArgumentBuilder:
         for name in self._episode_names:
             if name in self.parameters and name in example.row:
                 raise UserError(
-                    f"In {self.label}, `{name}` could be the episode's {name}, or the dataset's column of "
-                    "that name. Rename the column."
+                    f"In {self.label}, the parameter `{name}` could be the episode's {name}, or the "
+                    "dataset's column of that name. Rename the column."
                 )
         self._check_aliases(example)
         available = self._available_names(example) | set(self._episode_names)
@@ -100,26 +101,30 @@ class ArgumentBuilder:
         arguments = {name: values[name] for name in taken}
         arguments |= {alias: values[name] for alias, name in self._aliases.items()}
         positional = [name for name in self._positional if name in arguments]
-        # A function that names its instance may use objects that are bound to the instance's thread.
+        # A reward with an `environment` parameter runs on that object's thread, since the object may hold
+        # thread-bound resources such as a sqlite connection.
         names_instance = "environment" in self._episode_names and "environment" in self.parameters
         instance_thread = completions[0].environment if names_instance and not self.batched else None
         return CallArguments(arguments, positional, instance_thread)
 
     def _check_aliases(self, example: Example) -> None:
-        """Reject a parameter that is bound by position if its name suggests that it wants something else."""
+        """Raise if a parameter gets the prompt or completion by position, but is named like something else.
+
+        In `reward(prompt, answer)`, for example, `answer` would receive the completion.
+        """
         remedy = f"Name the parameters {', '.join(self._standard_names())}, and then any columns."
         meanings = {alias: name.removesuffix("s") for alias, name in self._aliases.items()}
         for alias, meaning in meanings.items():
             if alias in example.row or (alias in self._prompt_columns and meaning != "prompt"):
                 raise UserError(
-                    f"In {self.label}, `{alias}` could be the {meaning}, because of its position, "
-                    f"or the dataset's column of that name. {remedy}"
+                    f"In {self.label}, the parameter `{alias}` could be the {meaning}, because of its "
+                    f"position, or the dataset's column of that name. {remedy}"
                 )
         for alias, meaning in meanings.items():
             if re.search(rf"(?:^|_)(?:{_CONTRADICTING_WORDS[meaning]})s?(?:_|$)", alias.lower()):
                 raise UserError(
-                    f"In {self.label}, `{alias}` would get the {meaning} because of its position, "
-                    f"but its name suggests something else. {remedy}"
+                    f"In {self.label}, the parameter `{alias}` would get the {meaning} because of its "
+                    f"position, but its name suggests something else. {remedy}"
                 )
 
     def _takes_episode_argument(self, name: str) -> bool:
@@ -127,7 +132,7 @@ class ArgumentBuilder:
         return name in self._episode_names and (name in self.parameters or is_implicit)
 
     def _episode_values(self, completion: Completion) -> dict[str, Any]:
-        """Return the episode's arguments that the function takes, such as `messages` and `environment`."""
+        """Return those of `messages`, `turn_ids` and `environment(s)` that the reward function takes."""
         values: dict[str, Any] = {}
         for name in filter(self._takes_episode_argument, self._episode_names):
             if name in completion.example.row:
@@ -155,8 +160,8 @@ class ArgumentBuilder:
         """
         standard = list(self._standard_names())
         first_two = [name for name, kind in kinds.items() if kind <= Parameter.POSITIONAL_OR_KEYWORD][:2]
-        # `(prompt, *args)` gets the completion in `args`. A bare `*args` gets nothing by position: it may be
-        # a decorator's, which hides the order of the real parameters.
+        # `reward(prompt, *args)` gets the completion in `args`. `reward(*args)` gets nothing by position: it
+        # may be a decorator's wrapper, which hides the order of the real parameters.
         if Parameter.VAR_POSITIONAL in kinds.values() and first_two == standard[:1]:
             first_two = standard
             self.parameters |= dict.fromkeys(standard, True)
@@ -174,7 +179,10 @@ class ArgumentBuilder:
             self._positional = list(dict.fromkeys(first_two + self._positional))
 
     def _standard_names(self) -> tuple[str, ...]:
-        """Return the convention's main arguments. The second one is the completion."""
+        """Return the names of the reward's main arguments, such as ("prompt", "completion").
+
+        In every convention the second one is the completion.
+        """
         return ("prompts", "completions") if self.batched else ("prompt", "completion")
 
     def _takes_completion(self) -> bool:
@@ -183,7 +191,7 @@ class ArgumentBuilder:
         return any(name in (*COMPLETION_ARGUMENTS, *self._episode_names) for name in names)
 
     def _available_names(self, example: Example) -> set[str]:
-        """Return the arguments that can be supplied for this example, apart from the episode's."""
+        """Return the argument names that can be supplied for this example, apart from multi-turn ones."""
         names = {*example.row, *self._prompt_columns, *BUILT_IN_ARGUMENTS, *self._aliases}
         return names if self.batched else names - {"prompts", "completions"}
 
@@ -193,7 +201,8 @@ class ArgumentBuilder:
             return True
         if not self._has_kwargs:
             return False
-        # `**row` gets the prompt and the completion only if no parameter does, and none of TRL's extras.
+        # `**kwargs` gets the prompt and the completion only if no named parameter does. It never gets
+        # `trainer_state`, `log_extra` or `log_metric`.
         if name in ("prompt", "prompts", "completion", "completions"):
             is_bound = name in self._aliases.values() or name.removesuffix("s") in self.parameters
             return name in self._standard_names() and not is_bound
@@ -349,9 +358,10 @@ def select_argument_builder(
 
 
 def _ids_after_prompt(completion: Completion) -> list[int]:
-    """Return an episode's token ids after its first prompt: the replies and the observations between them.
+    """Return an episode's token ids after its first prompt: model replies and environment messages.
 
-    An observation is left out where the chat template rewrote the history before it.
+    An environment message is left out if the chat template re-rendered the earlier turns differently when
+    that message was added.
     """
     sequences = merge_turns(completion.turns)
     return [token for sequence in sequences for token in sequence.tokens[sequence.prompt_length :].tolist()]

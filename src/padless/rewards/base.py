@@ -1,4 +1,4 @@
-"""The interface that every reward implements, and a helper that calls a file's functions in the worker."""
+"""The interface that every reward implements, and a helper that runs reward functions in a subprocess."""
 
 import os
 import random
@@ -56,10 +56,10 @@ def describe_completion(completion: Completion) -> str:
 
 
 class WorkerFunctions:
-    """The functions of one Python file, which is imported and called in a worker process.
+    """The functions of one Python file, which is imported and called in a subprocess.
 
-    With an environment they share its worker, `env_worker`, so that they can read live instances. Otherwise
-    they have a worker of their own, which is restarted if it has ended.
+    With an environment they run in its subprocess, `env_worker`, so that they can read the environment
+    objects. Otherwise they get their own subprocess, which is restarted if it has ended.
     """
 
     def __init__(self, path: Path, gpu: int | None = None, env_worker: Worker | None = None) -> None:
@@ -100,7 +100,8 @@ class WorkerFunctions:
                     raise ScoringAborted
         except BaseException as error:
             if not self._env_worker:  # an environment's worker must close its instances first
-                # Unless the function raised, it is still running, and the worker would not exit by itself.
+                # After a timeout or a stop request the function is still running, so the subprocess must be
+                # killed.
                 self._worker.close(kill=type(error) is not CallFailed)
             raise
 
@@ -116,10 +117,10 @@ class WorkerFunctions:
 
 
 def _export_rng_states(per_rank: bool) -> dict[str, Any]:
-    """Return the RNG states for the worker, by module name, in types that need neither NumPy nor torch.
+    """Return the RNG states of `random`, NumPy and torch as built-in types, to send to the subprocess.
 
-    These are the trainer's states, which are equal on all ranks. An environment in the same worker would then
-    draw the same tasks on every rank, so `per_rank` gives fresh states seeded with the rank instead.
+    The trainer's states are equal on all ranks, so an environment in that subprocess would generate the same
+    problems on every rank. `per_rank` avoids that by returning fresh states seeded with the rank.
     """
     generators: tuple[Any, ...] = random, np.random, torch.default_generator
     if per_rank:

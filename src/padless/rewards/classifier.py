@@ -35,7 +35,7 @@ class ClassifierReward:
         dtype = torch.float32 if torch.device(device).type == "cpu" else "auto"
         try:
             model = load_classifier(source, dtype)
-            # Truncate on the left, because the end of the text is what the policy wrote.
+            # Truncate on the left, to keep the policy's reply at the end of the text.
             self.tokenizer = load_classifier_tokenizer(source, truncation_side="left")
         except (OSError, ValueError, RuntimeError) as error:
             reason = first_line(error)
@@ -49,7 +49,7 @@ class ClassifierReward:
         if self.input == "chat" and not self.tokenizer.chat_template:
             raise UserError(
                 f"{config.key('input')}=chat needs a chat template, and {self.name} has none. "
-                "Set it to pair, joined or completion."
+                f"Set {config.key('input')} to pair, joined or completion."
             )
         text_config = model.config.get_text_config()
         self.escaper = _build_escaper(self.tokenizer, getattr(text_config, "eos_token_id", None))
@@ -99,7 +99,7 @@ class ClassifierReward:
         return indices[label]
 
     def _encode(self, completion: Completion) -> Encoding:
-        """Tokenise the prompt and the reply in the form that `reward.input` selects."""
+        """Tokenise the prompt and the reply as a chat, a text pair or one string, as `reward.input` says."""
         prompt, reply = completion.example.prompt, self.extractor.reply(completion)
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         if completion.messages is not None:  # an episode, up to its last reply
@@ -123,7 +123,7 @@ class ClassifierReward:
             ids = self.escaper.encode(texts[0])[-self.max_length :]
             masks = {name: [1 if name == "attention_mask" else 0] * len(ids) for name in encoding}
             return masks | {"input_ids": ids}
-        # An empty completion can come to no tokens, which no model accepts.
+        # An empty completion may give no tokens, which no model accepts, so encode a space instead.
         return dict(encoding if encoding["input_ids"] else self.tokenizer(" "))
 
     def _render_chat(self, completion: Completion, messages: Messages, reply: str) -> str:
@@ -137,7 +137,7 @@ class ClassifierReward:
             if dialogue.get("continues"):  # the prompt ends with the start of the reply
                 messages, reply = messages[:-1], messages[-1]["content"] + reply
         kwargs = dialogue.get("template_kwargs", {}) | {"tools": dialogue.get("tools")}
-        # A special token in a message's text stays text, as it does when `reward_model.py` trains.
+        # Keep special tokens inside messages as plain text, as the `reward_model.py` recipe does in training.
         messages, kwargs = self.escaper.escape([[*messages, {"role": "assistant", "content": reply}], kwargs])
         try:
             return self.tokenizer.apply_chat_template(messages, tokenize=False, **kwargs)
@@ -148,7 +148,7 @@ class ClassifierReward:
             ) from error
 
     def _batches(self, lengths: list[int]) -> Iterator[list[int]]:
-        """Yield the indices of texts of similar length, as many as fit `reward.max_tokens` with padding."""
+        """Yield batches of indices of similar-length texts, each within `reward.max_tokens` when padded."""
         rows = sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True)
         while rows:
             size = max(1, self.max_tokens // lengths[rows[0]]) if self.can_pad else 1
@@ -181,9 +181,10 @@ class ClassifierReward:
 
 
 def _build_escaper(tokenizer: Any, eos: int | list[int] | None) -> SpecialTokenEscaper:
-    """Return the escaper for special tokens that occur in a message's text, so that they cannot fake a turn.
+    """Return an object that keeps special tokens in a message as plain text, so they cannot fake a turn.
 
-    It covers the tokens that training escapes, or all special tokens if the template is unfit to train on.
+    It covers the chat template's turn delimiters, as in training, or all special tokens if the template is
+    missing or cannot be analysed.
     """
     if template := tokenizer.chat_template:
         with suppress(UserError):

@@ -48,17 +48,20 @@ class Rewards:
 
     @property
     def sees_groups(self) -> bool:
-        """Whether some function scores a batch. All completions of a prompt must then be in the same call."""
+        """Whether a reward function takes a batch, and so must get all of a prompt's completions at once."""
         return any(reward.arguments.batched for reward in self._file_rewards().values())
 
     @property
     def reads_instances(self) -> bool:
-        """Whether some function takes the live environment instances as an argument."""
+        """Whether a reward function takes the episode's environment object as an argument."""
         return bool(self._instance_readers())
 
     @property
     def reads_groups_of_instances(self) -> bool:
-        """Whether some function takes a batch of instances. A group's must then all be alive at once."""
+        """Whether a reward function takes a list of environment objects, one per completion.
+
+        The environments of all of a prompt's completions must then stay open until it has been called.
+        """
         return any(reward.arguments.batched for reward in self._instance_readers().values())
 
     def check(self, example: Example) -> None:
@@ -84,7 +87,7 @@ class Rewards:
         return [self._combine(dict(zip(self.rewards, row))) for row in zip(*columns)]
 
     def score_instances(self, completions: list[Completion], steps_done: int) -> None:
-        """Run the functions that read environment instances, before those instances are closed.
+        """Run the reward functions that take environment objects, while those objects are still open.
 
         The scores are stored in each completion's `early_scores`, where `__call__` later finds them.
         """
@@ -116,7 +119,8 @@ class Rewards:
                 extra |= {f"{name}/{key}": value for key, value in result.extra.items()}
             else:
                 parts[name] = result
-        # A reward of weight 0 is only logged. It must not give a total of 0 where the others do not apply.
+        # Leave out rewards of weight 0, which are only logged: if all others return None, the total must be
+        # None and not 0.
         counted = [name for name in parts if self.weights[name]] or parts
         weighted = [self.weights[name] * part for name in counted if (part := parts[name]) is not None]
         return Score(sum(weighted, 0.0) if weighted else None, parts, extra)

@@ -1,4 +1,4 @@
-"""`reward=file`: loads a user's reward functions, calls them in the worker, and validates their scores."""
+"""`reward=file`: loads a user's reward functions, calls them in a subprocess, and validates their scores."""
 
 import json
 import math
@@ -90,7 +90,7 @@ class FileReward:
     def _parse_logged(self, output: dict[str, Any], batch: list[Completion]) -> list[dict[str, Any]]:
         """Return, for each completion, the values that the function passed to `log_extra` and `log_metric`.
 
-        A metric belongs to the whole call, so every completion of the batch gets its mean.
+        `log_metric` values are not per completion, so each completion gets the mean of the call's values.
         """
         columns: dict[str, list[Any]] = {}
         metrics: dict[str, list[float]] = {}
@@ -131,7 +131,7 @@ def load_file_rewards(
 ) -> dict[str, FileReward]:
     """Load the reward functions of `reward.path`, keyed by the name under which each is logged.
 
-    The file is imported once for each `cache`, so its functions share its module-level state.
+    Calls that pass the same `cache` dict import the file only once, and so share its module-level state.
     """
     path = Path(str(config.path)).expanduser().resolve()
     if not path.is_file() or path.suffix != ".py":

@@ -30,7 +30,7 @@ _PLUS = re.compile(r"((?:[:=*]|(?<![\w\\])(?:is|of|equals) )[ $]*)\+(?=\d)")  # 
 
 # GSM8K puts #### before the final answer, but in Markdown that starts a heading.
 _MARK = re.compile(r"(?<!#)####(?!#)[\s*]*+(?i:(?:the )?(?:final )?answer(?: is|:)[: *]*+)?(.+)")
-# Where the value on such a line ends, and words or punctuation begin.
+# Where the value on a `####` line ends, and words or punctuation begin.
 _AFTER_VALUE = re.compile(
     r"(?:[.:]|[,;:!]?(?<![{\s])\s++\(?(?!(?:and|or) [-$\d\\]))[^\W\d]{2}|\.\s|[.,;:!]?$"
 )
@@ -45,8 +45,8 @@ def math_match(reply: str, answer: str) -> float:
     """Return 1 if the reply's final answer is mathematically equal to `answer`, and otherwise 0."""
     answer = answer.rpartition("####")[2].strip()
     texts = [_PLUS.sub(r"\1", notation.normalize_amounts(text)) for text in (reply, answer)]
-    # `50%` matches both 50 and 0.5, so try both readings. Neither keeps the percent sign, on which the
-    # LaTeX parser fails in the version that can be installed together with Hydra.
+    # `50%` matches both 50 and 0.5, so try both readings. Both drop the percent sign, because the only
+    # version of the LaTeX parser that is compatible with Hydra fails on it.
     readings = (
         tuple(notation.expand_scales(text, units) for text in texts)
         for units in (notation.possible_units(texts[1]), set())
@@ -55,7 +55,7 @@ def math_match(reply: str, answer: str) -> float:
 
 
 def _matches(reply: str, answer: str) -> bool:
-    """Compare field by field if the answer is a time, date, range or ratio, and otherwise as mathematics."""
+    """Return whether the reply is correct. Times, dates, ranges and ratios are compared part by part."""
     start, end = _find_last_boxes(answer)
     detected = notation.detect_notation(answer[start : end or None])
     if not detected:
@@ -76,7 +76,7 @@ def _matches(reply: str, answer: str) -> bool:
 def _find_final_text(reply: str, kind: Notation) -> str:
     """Return the part of the reply in which to look for a time, date, range or ratio.
 
-    That is the last `####` line, or else the last box, or else the text after the last word "answer".
+    That is the last `####` line, or else the last `\\boxed{}`, or else the text after the last word "answer".
     """
     start, end = _find_last_boxes(reply)
     for line in reversed(_MARK.findall(reply, end)):
@@ -102,8 +102,8 @@ def _equal_as_math(reply: str, answer: str) -> bool:
         reply = _GUESSES.sub("several numbers", reply)
     predicted = _parse_reply(reply, value)
     if predicted and notation.is_date_time_or_range(str(predicted[-1])):
-        # A date or a range is not the number that it evaluates to. Still accept identical text, because
-        # math-verify drops the `ab` of `1-2ab` as a unit, which leaves the range `1-2`.
+        # Do not evaluate a date or a range such as `10-20` as arithmetic. Identical text still matches:
+        # math-verify strips the `ab` of `1-2ab` as if it were a unit, which makes that look like a range.
         return bool(expected) and predicted[-1] == str(expected[-1]).replace(" ", "")
     if (word := _extract_word(expected)) and not (predicted and _PRODUCT.search(str(predicted[-1]))):
         if word == _extract_word(predicted):
@@ -116,7 +116,7 @@ def _equal_as_math(reply: str, answer: str) -> bool:
 
 @lru_cache(maxsize=4096)
 def _parse_answer(answer: str) -> list[Any]:
-    """Parse the expected answer: a number, bare or delimited LaTeX, or a solution that ends in a box."""
+    """Parse the expected answer: a number, LaTeX with or without `$`, or a solution with `\\boxed{}`."""
     if re.fullmatch(rf"[-+$]*{_SCIENTIFIC.pattern}\$?", answer):
         answer = _SCIENTIFIC.sub(_to_decimal, answer)
     if re.fullmatch(_NUMBER, answer) or re.search(r"\\boxed|\$.+\$|\\\(", answer):
@@ -127,8 +127,8 @@ def _parse_answer(answer: str) -> list[Any]:
 def _parse_reply(reply: str, expected: Any) -> list[Any]:
     """Parse the reply's final answer.
 
-    The last `####` line or box overrules earlier ones. If the expected answer has several parts and the last
-    box has only one, all boxes are read together.
+    The last `####` line or `\\boxed{}` overrules earlier ones. If the expected answer is a set or tuple and
+    the last box holds a single value, all boxes are read together.
     """
     start, end = _find_last_boxes(reply)
     reply, wants_number = reply.rstrip(), getattr(expected, "is_number", False)
@@ -145,10 +145,11 @@ def _parse_reply(reply: str, expected: Any) -> list[Any]:
 
 
 def _read_marked_line(line: str, wants_number: bool, is_last: bool, is_only: bool) -> str | None:
-    """Return the answer on a `####` line, or None if the line is a Markdown heading.
+    """Return the answer in the text after a GSM8K-style `####`, or None if it is a Markdown heading.
 
-    An answer is a value with at most a unit after it. `is_last` means that the line ends the reply. If it is
-    also the reply's only marked or boxed answer (`is_only`), more words may follow the value.
+    An answer is a value, optionally followed by a unit such as "km". `is_last` means that the line ends the
+    reply. If the reply also has no other `####` and no `\\boxed{}` (`is_only`), any words may follow the
+    value.
     """
     cut = next(_AFTER_VALUE.finditer(line)).start()
     value, rest = line[:cut], line[cut:]
@@ -180,7 +181,7 @@ def _find_last_boxes(reply: str) -> tuple[int, int]:
 
 
 def _parse_bare(text: str) -> list[Any]:
-    """Parse LaTeX that has no delimiters around it."""
+    """Parse LaTeX that has no `$...$` or `\\boxed{}` around it."""
     return parse(rf"\boxed{{{text.strip()}}}")
 
 
@@ -189,7 +190,10 @@ def _to_decimal(number: re.Match[str]) -> str:
 
 
 def _extract_word(parsed: list[Any]) -> str | None:
-    """Return the parsed answer as a lower-case word, or None if it is no word or a product such as `xy`."""
+    """Return the parsed answer in lower case if it is a word such as "yes", and otherwise None.
+
+    Letters that look like a product of variables, such as `xy`, are not a word.
+    """
     text = re.sub(r"\\(?:text|math)\w*|[{}$*.\s]", "", str(parsed[-1])) if parsed else ""
     if not text.isalpha() or re.fullmatch("a?b?c?x?y?z?|[^aeiouA-Z]{,3}|.|pi", text):
         return None
@@ -197,7 +201,10 @@ def _extract_word(parsed: list[Any]) -> str | None:
 
 
 def _decimal_places(parsed: list[Any]) -> int:
-    """Return how many decimal places to compare. With math-verify's six, all small numbers would be equal."""
+    """Return how many decimal places to compare: enough for four significant digits, and at least six.
+
+    With math-verify's fixed six places, all very small numbers would be equal.
+    """
     numbers = [n for item in parsed if hasattr(item, "atoms") for n in item.atoms(Float, Rational)]
     sizes = [Decimal(repr(float(number))) for number in numbers if 0 < abs(number) < 1e15]
     places = [6, *(3 - size.adjusted() for size in sizes)]  # four significant digits

@@ -1,6 +1,7 @@
 """Parses everyday notations for the math reward: amounts, percentages, times, dates, ranges and ratios.
 
-math-verify reads these as arithmetic, so that `1:15` would equal `2:30`, and `2023-05-01` would equal 2017.
+math-verify reads these as arithmetic: the times `1:15` and `2:30` as equal fractions, and the date
+`2023-05-01` as the subtraction 2023 - 5 - 1.
 """
 
 import re
@@ -18,7 +19,7 @@ def _allow_latex_text(pattern: str) -> str:
     return rf"(?:\\(?:text|mathrm)\{{\s*(?:{pattern})\s*\}}|{pattern})"
 
 
-# This leaves out a bare dollar sign, which may open LaTeX.
+# Currency and degree signs to remove. A bare `$` is not matched, since it may start a LaTeX formula.
 _CURRENCY = re.compile(
     _allow_latex_text(r"(?:\bUS)?\\\$|[\u00a2-\u00a5\u20a0-\u20c0\uffe5]|\\(?:euro|pounds)(?![a-z])")
     + r"|\b(?:US|[ACR])(?=\$\d)|\u00b0(?: ?[CF]\b)?"
@@ -101,7 +102,7 @@ def _same_date(first: str, second: str) -> bool:
 
 
 def _same_time(first: str, second: str) -> bool:
-    """Compare two times. One without am or pm may be on the 24-hour clock, or mean either half-day."""
+    """Return whether two times are equal. `3:00`, with no am or pm, matches both `3 am` and `3 pm`."""
 
     def parse(text: str) -> tuple[list[Fraction], list[Fraction]]:
         """Return [hour, minute, second] as written, and on the 24-hour clock."""
@@ -128,7 +129,7 @@ def _same_range(first: str, second: str) -> bool:
     return _parse_numbers(first, signed) == _parse_numbers(second, signed)
 
 
-# This also matches a version or a telephone number, which are compared field by field too.
+# This also matches version and telephone numbers, which are likewise compared number by number.
 DATE = Notation(
     rf"\d++(?P<mark>[-/.])\d++(?:(?P=mark)\d++)+(?:[ t]{_CLOCK})?"
     rf"|(?:{_MONTH} {_DAY}|{_DAY} (?:of )?{_MONTH})(?:,? \d{{4}})?",
@@ -149,15 +150,15 @@ _ON_THE_HOUR = re.compile(
 
 
 def strip_markup(text: str) -> str:
-    """Return the text in lower case and without LaTeX or Markdown, as the notations' patterns expect it."""
+    """Return the text in lower case and without LaTeX or Markdown, ready for matching dates and times."""
     text = _SPACING.sub(" ", _MARKUP.sub("", _DASH.sub("-", text.lower())))
     return _BETWEEN.sub(r"\1 to", text).strip()
 
 
 def detect_notation(answer: str) -> tuple[Notation, str] | None:
-    """Return the notation that the whole answer is written in, and the value without its unit, or else None.
+    """If the whole answer is a date, time, range or ratio, return (which, its text without any unit).
 
-    The first notation that matches wins, so `1:15` is a time and not a ratio.
+    Otherwise return None. The four are tried in that order, so `1:15` is a time and not a ratio.
     """
     for notation in (DATE, TIME, RANGE, RATIO):
         if match := re.fullmatch(f"({notation.pattern}){_UNITS}", strip_markup(answer)):
@@ -189,5 +190,5 @@ def parse_whole_hour(time: str) -> str | None:
 
 
 def mask_times(prose: str) -> str:
-    """Replace each clock time with words, because math-verify would read `2:30` in prose as 2."""
+    """Replace each clock time with the words "a time", because math-verify would read `2:30` as 2."""
     return re.sub(rf"(?<![\d.:]){_CLOCK}(?![\d:])", "a time", prose)

@@ -9,7 +9,8 @@ from padless.chat.messages import REASONING_FIELDS, Message
 from padless.chat.tokenizer import PROBE_QUESTION, ChatTokenizer
 from padless.errors import UserError
 
-# Models write these even where the template does not: it may drop reasoning, or the prompt may be raw text.
+# Common models' reasoning markers. They are listed because not all can be found from the chat template: it
+# may drop reasoning, or the prompt may be raw text.
 BEFORE_REASONING = ("<think>", "[THINK]", "<|START_THINKING|>", "<|channel>thought", "<|channel|>analysis")
 BEFORE_REPLY = (
     *("</think>", "[/THINK]", "<|END_THINKING|>", "<channel|>"),
@@ -21,7 +22,10 @@ _REPLY, _REASONING = "Padless replies", "Padless reasons"
 
 
 class ReplyExtractor:
-    """Extracts the reply from completions, by well-known markers and by those of the policy's template."""
+    """Extracts a completion's final answer text, without reasoning or markers such as `</think>`.
+
+    It knows the markers of common models, and finds others in the policy's chat template.
+    """
 
     def __init__(self, chat: ChatTokenizer | None = None) -> None:
         self._chat = chat
@@ -48,7 +52,7 @@ class ReplyExtractor:
         return reply.lstrip() if earlier else reply
 
     def _add_markers(self, chat: ChatTokenizer, reply: Message) -> None:
-        """Find the template's markers by rendering a probe reply and looking at the text around its parts."""
+        """Render a dummy reply, and record what the chat template puts around its reasoning and answer."""
         prompt = chat.render([PROBE_QUESTION], generate=True)
         self._generation_prompt = prompt.rpartition(PROBE_QUESTION["content"])[2]
         head, _, tail = chat.render([PROBE_QUESTION, reply]).rpartition(_REPLY)
@@ -69,7 +73,8 @@ class ReplyExtractor:
         prompt = self._chat.decode(turns[-1].prompt_ids if turns else example.sequences[0].tokens)
         if not self._reasoning_start.split(prompt)[-1].strip():
             return bool(prompt.strip())
-        # Further back, look only at a prefilled assistant turn. Other turns may merely mention a marker.
+        # The prompt does not end in `<think>`. Look for an unclosed one only in an assistant turn that the
+        # prompt has started, since other turns may merely mention the tag.
         prefill, messages = "", example.prompt
         if self._assistant_header and self._assistant_header in prompt:
             prefill = prompt.rpartition(self._assistant_header)[2]

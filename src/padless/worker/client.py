@@ -1,4 +1,4 @@
-"""The trainer's side of the worker: starting the process, sending it calls, and enforcing timeouts."""
+"""The trainer's side of the subprocess that runs user code: starting it, sending calls, and timeouts."""
 
 import codecs
 import math
@@ -24,22 +24,23 @@ from padless.worker.protocol import ORPHAN_SECONDS, ErrorInfo
 
 EXIT_SECONDS = 3  # how long user code may take to clean up when the worker is closed
 TICK_SECONDS = 0.05  # how often timeouts are checked
-# The worker is stuck if it is silent for this long while it owes an answer and no call has time left.
+# The subprocess counts as stuck after this long without a message, if calls are pending and none is still
+# within its timeout.
 STUCK_SECONDS = 30
 _RUNNING: "weakref.WeakSet[WorkerProcess]" = weakref.WeakSet()
 
 
 def workers_peak_gib() -> float:
-    """Return the summed peak memory of this process's running workers. Outside Linux it is 0."""
+    """Return the total peak RAM, in GiB, of this rank's reward and environment subprocesses (0 off Linux)."""
     return sum(process.peak_bytes() for process in list(_RUNNING)) / 2**30
 
 
 class WorkerProcess:
-    """The worker's operating-system process, under a guard that kills it if the trainer dies."""
+    """The subprocess that runs user code, under a watchdog process that kills it if the trainer dies."""
 
     def __init__(self) -> None:
         self.channel, worker_end = Pipe()
-        lifeline, self._lifeline = Pipe(duplex=False)  # the guard watches this; see `guard.py`
+        lifeline, self._lifeline = Pipe(duplex=False)  # `parent_watchdog.py` sees this close
         with worker_end, lifeline:
             channel_fd, lifeline_fd = worker_end.fileno(), lifeline.fileno()
             command = [sys.executable, "-uP", str(Path(__file__).with_name("main.py")), str(channel_fd)]
@@ -76,24 +77,24 @@ class WorkerProcess:
         with self._lifeline, suppress(BrokenPipeError):
             self._lifeline.send_bytes(b"")
         self._process.wait()
-        # A finalizer may call this on any thread, including a relay, which cannot join itself.
+        # The garbage collector may call this on one of the output threads, which cannot join itself.
         for relay in set(self._relays) - {threading.current_thread()}:
             relay.join(EXIT_SECONDS)
 
 
 def _relay(pipe: Any, stream: str) -> None:
-    """Copy the worker's output to `sys.stdout` or `sys.stderr`, so that it appears above the progress bar."""
+    """Copy the subprocess's output to `sys.stdout` or `sys.stderr`, so it appears above the progress bar."""
     with pipe:
         for text in codecs.iterdecode(iter(pipe.read1, b""), "utf-8", "replace"):
             with suppress(OSError, ValueError):  # the pipe must be drained even if nobody is reading
                 getattr(sys, stream).write(text)
 
 
-def _tree_bytes(guard_pid: int) -> int:
-    """Return the worker's peak memory plus the current memory of the processes that user code started."""
-    workers = _children(guard_pid)
+def _tree_bytes(watchdog_pid: int) -> int:
+    """Return the peak RAM of the worker subprocess plus the current RAM of processes that it started."""
+    workers = _children(watchdog_pid)
     descendants = [pid for worker in workers for pid in _descendants(worker)]
-    # Pss divides a page among the processes that share it, so forked processes are not counted twice.
+    # Pss (proportional set size) splits shared memory among processes, so forks are not counted twice.
     descendant_bytes = sum(_read_proc_bytes(pid, "smaps_rollup", "\nPss:") for pid in descendants)
     return descendant_bytes + sum(map(peak_resident_bytes, workers))
 
@@ -125,7 +126,7 @@ def _read_proc_bytes(pid: int, file: str, field: str) -> int:
 
 
 class CallFailed(Exception):
-    """A call in the worker gave no result: the function raised, unless a subclass names another cause."""
+    """A call of user code in the subprocess failed. Unless a subclass applies, the function raised."""
 
     def __init__(self, info: ErrorInfo) -> None:
         super().__init__(info.trace or info.reason)
@@ -139,7 +140,7 @@ class CallTimedOut(CallFailed):
 
 
 class WorkerEnded(CallFailed):
-    """The worker has exited, is stuck, or was told to abandon its calls."""
+    """The call failed because the subprocess has exited, is stuck, or was told to drop all its calls."""
 
 
 @dataclass
@@ -159,9 +160,9 @@ class _PendingCall:
 
 
 class Worker:
-    """A worker process and the client that talks to it.
+    """A subprocess that runs users' rewards and environments, and the client that sends it calls.
 
-    Three background threads write requests, read events and check timeouts, so no caller blocks on the pipe.
+    Three background threads write requests, read results and check timeouts, so no caller blocks on the pipe.
     """
 
     def __init__(self, gpu: int | None = None) -> None:
@@ -184,7 +185,10 @@ class Worker:
         return self._end_reason is not None
 
     def load(self, method: str, path: Path, *arguments: Any) -> Any:
-        """Import a user's file through a `load_*` request, and wait. A failure closes the worker."""
+        """Have the subprocess import a user's file, and wait for the result. A failure closes the subprocess.
+
+        `method` is "load_functions" or "load_environment".
+        """
         try:
             return self.submit((method, path, *arguments), path.name, None)[0].result()
         except CallFailed as error:
@@ -202,10 +206,10 @@ class Worker:
         num_calls: int = 1,
         wait_for_interrupt: bool = False,
     ) -> list[Future[Any]]:
-        """Send a request, and return a future for each of its calls. `name` is used in error messages.
+        """Send a request of `num_calls` calls, and return a future for each. `name` is for error messages.
 
-        A call's timeout runs from when the worker starts it. With `wait_for_interrupt`, a call that times out
-        fails only once the worker has stopped it, so that the same instance can take another call.
+        A call's timeout runs from when the subprocess starts it. With `wait_for_interrupt`, a call that times
+        out fails only once it has really stopped, so that its environment object can take another call.
         """
         calls = [_PendingCall(name, timeout or math.inf, wait_for_interrupt) for _ in range(num_calls)]
         with self._lock:
@@ -222,14 +226,15 @@ class Worker:
         return [call.future for call in calls]
 
     def abandon(self) -> None:
-        """Fail all pending futures, and have the worker interrupt its calls and close all instances."""
+        """Fail all pending futures, and have the subprocess stop its calls and close all environments."""
         self._fail_all("the run is stopping")
         self._notify("abandon")
 
     def wait_until_closed(self, seconds: float | None) -> None:
-        """After `abandon`, wait up to `seconds` for the environment instances to close."""
+        """After `abandon`, wait up to `seconds` for the user's environment objects to finish closing."""
         with suppress(TimeoutError, CallFailed):
-            # The first request returns at once unless the worker is stuck, and then there is no use waiting.
+            # Ping first with a wait of 0. If even that gets no answer, the subprocess is stuck: skip the real
+            # wait.
             self.submit(("wait_until_closed", 0), "close", None)[0].result(EXIT_SECONDS)
             self.submit(("wait_until_closed", seconds or math.inf), "close", None)[0].result(seconds)
 
@@ -242,7 +247,10 @@ class Worker:
             self._process.end(kill)
 
     def _notify(self, *request: Any) -> None:
-        """Send a request that has no answer. This takes no lock, because a finalizer may call `close`."""
+        """Send a request that expects no answer.
+
+        This takes no lock: the garbage collector may call `close`, and so this, while the lock is held.
+        """
         if not self.has_ended:
             self._outbox.put((None, *request))
 
@@ -284,7 +292,8 @@ class Worker:
         while self._end_reason is None:
             exit_status, before = self._process.status(), time.monotonic()
             time.sleep(TICK_SECONDS)  # if the worker has exited, its last events are read meanwhile
-            # While this process is stalled, answers wait unread. That time must not count against the calls.
+            # Cap the elapsed time: if the trainer itself was stalled, that must not count towards calls'
+            # timeouts.
             self._tick(min(time.monotonic() - before, 2 * TICK_SECONDS), exit_status)
         self.close(kill=True)
         self._fail_all(self._end_reason)

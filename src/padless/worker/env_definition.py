@@ -15,7 +15,7 @@ from padless.worker.protocol import EnvInterface, ToolSpec, describe_parameters
 
 
 class InvalidEnvironment(Exception):
-    """The file does not define a usable environment. The message is printed after the file's name."""
+    """The user's file defines no usable environment. The message continues a sentence after its path."""
 
 
 class EnvDefinition:
@@ -51,7 +51,8 @@ class EnvDefinition:
 
         functions = methods | self.tool_functions
         self.async_names = {name for name in functions if inspect.iscoroutinefunction(functions[name])}
-        # Synchronous methods may share an object that is bound to its thread, such as a sqlite connection.
+        # An environment with synchronous methods needs one fixed thread, for objects like a sqlite
+        # connection.
         self.needs_thread = self.factory is not None and not all(
             name in self.async_names or inspect.iscoroutinefunction(inspect.unwrap(functions[name]))
             for name in ("reset", *(tool_names if with_tools else ["step"]))
@@ -111,7 +112,10 @@ def _has_close(cls: type) -> bool:
 
 
 def _describe_class(cls: Any, listed_tools: list[ToolSpec], with_tools: bool) -> EnvInterface:
-    """Validate the class's methods. Under `env=tools`, its other public methods become tools."""
+    """Validate an environment class's methods, and return its `reset` parameters and its tools.
+
+    Under `env=tools`, every public method but `reset`, `get_reward` and `close` is a tool.
+    """
     if not callable(getattr(cls, "reset", None)):
         raise InvalidEnvironment(f"must give {cls.__name__} a method reset(self, **row)")
     if not with_tools:
@@ -157,10 +161,11 @@ def _describe_tool(name: str, function: Callable[..., Any], signature: inspect.S
 
 
 class _HintPickler(pickle.Pickler):
-    """Pickles type hints, and replaces each type from outside the standard library with a stand-in.
+    """Pickles a tool's type hints, replacing each type from outside the standard library with a stand-in.
 
-    The trainer builds the tools' JSON schemas, because transformers would import torch here. It cannot import
-    the user's types, so an enum is rebuilt from its members and any other type from its name.
+    The hints go to the trainer, which builds the tool's JSON schema, so that this subprocess need not import
+    transformers and torch. The trainer cannot import the user's types, so an enum is rebuilt from its members
+    and any other type from its name.
     """
 
     def reducer_override(self, value: Any) -> Any:

@@ -1,9 +1,9 @@
 """Imports users' files so that each sees the modules in its own folder, and hashes the code they import.
 
-An environment and its rewards share a process, and each may have a `utils.py` beside it. A module keeps its
-name if Python would find it under that name. If Python would find another module, code in that folder gets
-its own under an alias. The standard library and installed packages come first, so a reward in `math.py` can
-still `import math`.
+An environment file and a reward file run in one process, and each may have its own `utils.py` beside it. The
+`utils.py` that Python finds first keeps the name `utils`. The other is loaded under a unique generated name,
+its *alias*, to which `import utils` in its folder is redirected. The standard library and installed packages
+come first, so a reward file named `math.py` can still `import math`.
 """
 
 import ast
@@ -21,13 +21,14 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any
 
-# The state is in environment variables, so that processes spawned by `multiprocessing` inherit it.
+# User folders and module aliases are kept in environment variables, so that `multiprocessing` children
+# inherit them.
 FOLDERS_VARIABLE = "PADLESS_USER_FOLDERS"
 ALIAS_PREFIX = "padless_file_"  # an alias is also the name of the variable that holds its module's path
 
 
 def import_file(path: Path) -> Any:
-    """Import a user's file, under its own name if that is free and under an alias otherwise."""
+    """Import a user's file, under a unique generated name if another module already has its name."""
     if path.parent not in _user_folders():
         os.environ[FOLDERS_VARIABLE] = json.dumps([*map(str, _user_folders()), str(path.parent)])
         sys.path.append(str(path.parent))
@@ -37,7 +38,7 @@ def import_file(path: Path) -> Any:
 
 
 def install_import_hooks() -> None:
-    """Patch the `import` statement and `importlib.import_module` to resolve names by the importer's folder.
+    """Patch `import` and `importlib.import_module`, so that user code gets the modules in its own folder.
 
     A finder on `sys.meta_path` would not be enough: Python does not ask it for a name that is already loaded.
     """
@@ -64,7 +65,7 @@ def is_installed(file: Path) -> bool:
 
 
 class _AliasFinder:
-    """Finds the modules that `_register_alias` has named."""
+    """An import finder for the generated names (`padless_file_<hash>`) of user modules whose names clash."""
 
     def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
         path = os.environ.get(name) if name.startswith(ALIAS_PREFIX) else None
@@ -78,7 +79,10 @@ class _AliasFinder:
 
 
 def _resolve_import(importer_globals: dict[str, Any], name: str) -> str:
-    """Return the dotted name to load when the module with these globals imports `name`."""
+    """Return the name to really import when the module with these globals runs `import name`.
+
+    It differs from `name` only if a module in the importer's folder is hidden by another of that name.
+    """
     top, dot, rest = name.partition(".")
     if top in ("", "__main__") or top in sys.stdlib_module_names:
         return name
@@ -88,26 +92,26 @@ def _resolve_import(importer_globals: dict[str, Any], name: str) -> str:
 
 @cache
 def _find_user_folder(file: str | None) -> Path | None:
-    """Return the innermost user folder that contains `file`, or None if the file is not user code."""
+    """Return the innermost folder of a loaded reward or environment file that contains `file`, or None."""
     folders = [folder for folder in _user_folders() if file and Path(file).is_relative_to(folder)]
     if not folders:
         return None
     innermost = max(folders, key=lambda folder: len(folder.parts))
-    # A user's folder may hold a virtual environment.
+    # Packages in a virtual environment inside the user's folder are not user code.
     return None if is_installed(Path(str(file)).relative_to(innermost)) else innermost
 
 
 @cache
 def _resolve_in_folder(folder: Path, name: str) -> str:
-    """Return an alias for the folder's module `name` if another user module shadows it, and else `name`."""
+    """Return a unique name for the folder's module `name` if another user module hides it, else `name`."""
     local = _location(PathFinder.find_spec(name, [str(folder)]))
     if not local:
         return name
     default = _location(importlib.util.find_spec(name))
     if not default or default == local or is_installed(default):
         return name
-    # A directory without `__init__.py` may hold data, or be a clone of a library. So it takes precedence only
-    # over a module in another user folder.
+    # A local directory without `__init__.py` may be only data, or a library's git clone. So import it only if
+    # the competing module is in the folder of another reward or environment file.
     module_path = default.parent if default.name == "__init__.py" else default
     if local.is_file() or module_path.parent in _user_folders():
         return _register_alias(local)
@@ -123,7 +127,10 @@ def _location(spec: ModuleSpec | None) -> Path | None:
 
 
 def _register_alias(path: Path) -> str:
-    """Give the module at `path` a unique name. It is the same in every process, so that pickling works."""
+    """Make the module at `path` importable under a unique name, and return that name.
+
+    The name is a hash of the path, so that it is the same in every process and pickling works.
+    """
     name = ALIAS_PREFIX + hashlib.sha256(os.fsencode(path)).hexdigest()[:12]
     os.environ[name] = str(path)
     return name
@@ -137,8 +144,8 @@ def _user_folders() -> list[Path]:
 def source_digest(name: str | None) -> str | None:
     """Hash a user's file and the local modules that it imports, or return None if there is no such file.
 
-    The trainer uses this to notice changed code on a resume. Nothing is executed, and moving the folder does
-    not change the hash.
+    The trainer uses this to notice changed code when it resumes a run. Nothing is executed, and moving the
+    folder does not change the hash.
     """
     if not name:
         return None

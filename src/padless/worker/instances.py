@@ -1,4 +1,4 @@
-"""Runs environment instances in the worker, one for each episode, and closes each exactly once."""
+"""Creates an object of the user's environment class per episode, runs its methods, and closes it once."""
 
 import inspect
 import random
@@ -33,7 +33,7 @@ class EnvInstance:
 
     env: Any = None  # the user's object, between construction and closing
     constructed: Future[None] = field(default_factory=Future)  # done once the constructor returned or raised
-    # All synchronous calls use one thread, because a sqlite connection, say, works on no other.
+    # All synchronous calls use one thread, since a sqlite connection, say, works only on its own thread.
     executor: SerialExecutor | None = None
     generator: random.Random | None = None  # set when the episode calls `random.seed`
 
@@ -57,14 +57,15 @@ class _RunningCall:
     arguments: CallArguments
     kind: CallKind
     interrupter: CallInterrupter = field(default_factory=CallInterrupter)
-    # Only a timeout interrupts a constructor, because a half-built instance cannot be closed.
+    # Separate from `interrupter`, so that shutdown lets a constructor finish: a half-built object cannot be
+    # closed.
     constructor_interrupter: CallInterrupter = field(default_factory=CallInterrupter)
     start_time: float = 0.0
     ended: threading.Event = field(default_factory=threading.Event)
 
 
 class InstanceRunner:
-    """Holds the live instances and runs their methods: async ones on the event loop, the rest on threads."""
+    """Holds the episodes' environment objects, and runs their methods on the event loop or on threads."""
 
     def __init__(
         self,
@@ -80,8 +81,8 @@ class InstanceRunner:
         self._loop = loop
         self._reporter = reporter
         self._select_gpu = loop.select_gpu
-        # Popping from a dict is atomic. The thread that pops an instance closes it, and the thread that pops
-        # a call reports its end, so each happens once.
+        # `dict.pop` is atomic. Only the thread that pops an environment closes it, and only the thread that
+        # pops a call reports its result, so each happens once.
         self._instances: dict[int, EnvInstance] = {}  # by handle
         self._calls: dict[int, _RunningCall] = {}  # by call id
         refuse_alarms_on_threads()
@@ -92,11 +93,11 @@ class InstanceRunner:
 
     def __getitem__(self, handle: int) -> EnvInstance:
         if handle not in self._instances:
-            raise LookupError("the episode's environment has been released")
+            raise LookupError("the episode's environment object has already been closed")
         return self._instances[handle]
 
     def call(self, call_id: int, handle: int, name: str, arguments: CallArguments, kind: CallKind) -> None:
-        """Start a method or tool of the instance `handle`, and return without waiting for it."""
+        """Start a method or tool of the environment object with the id `handle`, without waiting for it."""
         if kind == "reset":
             self._instances[handle] = EnvInstance()
         if kind == "close" and handle not in self._instances:  # already closed
@@ -110,7 +111,10 @@ class InstanceRunner:
             self._start(call)
 
     def submit(self, instance: EnvInstance, work: Callable[[], object]) -> None:
-        """Run synchronous work on the instance's thread. A fully async instance gets a temporary thread."""
+        """Queue `work` on the thread that runs this environment object's synchronous methods.
+
+        If the class is fully async and so has no such thread, a temporary one is started.
+        """
         if executor := self._main_executor or instance.executor:
             executor.submit(work)
         elif self._definition.needs_thread:
@@ -120,7 +124,7 @@ class InstanceRunner:
             threading.Thread(target=work, daemon=True).start()
 
     def interrupt(self, call_id: int) -> None:
-        """Interrupt a call that has timed out, and abandon it if it does not stop in `UNWIND_SECONDS`."""
+        """Interrupt a call that has timed out, and stop waiting for it after `UNWIND_SECONDS`."""
         call = self._calls.get(call_id)
         if not call:
             return
@@ -135,9 +139,10 @@ class InstanceRunner:
             self._loop.call_later(UNWIND_SECONDS, abandon)
 
     def close_all(self) -> None:
-        """Interrupt the running calls, and then start to close every instance."""
+        """Interrupt the running calls, and then start `close` on every environment object."""
         calls = [call for call in list(self._calls.values()) if call.kind != "close"]
-        # A `reset` may have opened a session that it has yet to store where `close` will find it.
+        # Let running `reset` calls finish first: one may have opened a resource and not yet stored it for
+        # `close`.
         _wait_for_all([call.ended for call in calls if call.kind == "reset"], UNWIND_SECONDS)
         for call in calls:
             call.interrupter.interrupt()
@@ -160,7 +165,8 @@ class InstanceRunner:
             self._run_sync(call)  # a list of tools has nothing to construct or close
         else:  # an async `reset` comes here too, because its constructor is synchronous
             if not (self._main_executor or self._definition.needs_thread):
-                # Report from this thread, or temporary threads would pile up while the pipe is full.
+                # Send "started" before creating the thread. If the pipe is full, this blocks here, so waiting
+                # threads do not pile up.
                 self._report_start(call)
             self.submit(call.instance, partial(self._run_sync, call))
 
@@ -186,7 +192,7 @@ class InstanceRunner:
             CURRENT_EPISODE.reset(token)
 
     async def _run_async(self, call: _RunningCall, awaitable: Awaitable[Any] | None = None) -> None:
-        """Run an async method, or finish the `awaitable` that a call on a thread has returned."""
+        """Run an async method, or await the `awaitable` that a synchronous method has returned."""
         self._report_start(call)
         CURRENT_EPISODE.set(call.instance)  # each task has its own copy of the variable
         try:
@@ -226,7 +232,7 @@ class InstanceRunner:
             call.start_time = time.monotonic()
 
     def _report_end(self, call: _RunningCall, result: Any = None, error: BaseException | None = None) -> None:
-        """Send the call's result or error to the trainer. After a `close`, first free the instance."""
+        """Send the call's result or error to the trainer. After `close`, first free the user's object."""
         seconds, instance = time.monotonic() - call.start_time, call.instance
         content: Any
         if error:
@@ -247,14 +253,14 @@ class InstanceRunner:
 
         executor = self._main_executor or instance.executor
         if call.kind == "close" and executor:
-            executor.submit(finish)  # so that the instance is freed on the thread that constructed it
+            executor.submit(finish)  # so that the object is freed on the thread that constructed it
         else:
             finish()
 
     def _abandon(self, call_id: int) -> None:
         """Give up on a call that ignored its interruption: it is in compiled code, or caught the exception.
 
-        The call keeps its thread, and the instance's next call gets a new one.
+        The call is left running on its thread, and the environment object's next call gets a new thread.
         """
         if call := self._calls.pop(call_id, None):
             if not call.interrupter.is_awaiting:

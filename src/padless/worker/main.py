@@ -1,4 +1,4 @@
-"""The entry script of the worker process, which runs under `guard.py`."""
+"""The entry script of the subprocess that runs users' reward functions and environments."""
 
 import os
 import sys
@@ -12,7 +12,7 @@ def main(channel: int) -> None:
     with suppress(EOFError, ConnectionError):
         connection = Connection(channel)
         sys.path[:], gpu = connection.recv()
-        # Imported only now, so that it comes from the same installation of padless as the trainer.
+        # Import only after taking over the trainer's `sys.path`, to get the same installation of padless.
         from padless.worker.server import WorkerServer
 
         WorkerServer(connection, gpu).serve()

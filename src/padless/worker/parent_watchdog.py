@@ -1,8 +1,8 @@
-"""Runs a command so that neither it nor its descendants outlive the process that started it.
+"""A watchdog script that runs a command, and kills it and its descendants when the parent process dies.
 
-The reward worker and the vLLM server both run under this script. Their owner holds the write end of a pipe,
-the lifeline, which the system closes however the owner ends. A write to the lifeline kills the command at
-once. When the lifeline closes, the command has a grace period to exit. The script imports only a few standard
+The subprocess for rewards and environments and the vLLM server both run under it. The parent holds the write
+end of a pipe, the *lifeline*, which the system closes however the parent ends. The command then has a grace
+period to exit. A write to the lifeline kills the command at once. The script imports only a few standard
 modules, so that it starts quickly.
 """
 
@@ -21,21 +21,26 @@ PR_SET_CHILD_SUBREAPER = 36
 def build_watchdog_command(
     command: Sequence[str], lifeline: int, grace: float, pass_fds: Sequence[int] = (), is_server: bool = False
 ) -> list[str]:
-    """Return the command line that runs `command` under the guard, with `grace` seconds to exit.
+    """Return a command line that runs `command` under this script, so that it dies with the caller.
 
-    Start it in a new session, with the descriptors `lifeline` and `pass_fds` open. The command inherits
-    `pass_fds`, and its exit status becomes the guard's. With `is_server`, the command's process group gets
-    SIGTERM when the grace period starts, and its stdout and stderr both go to the guard's stdout.
+    `lifeline` is the read end of a pipe whose write end the caller holds. Once that closes, the command has
+    `grace` seconds to exit. Start the command line in a new session, with `lifeline` and `pass_fds` open. The
+    command inherits `pass_fds`, and the script exits with its status. With `is_server`, the command's process
+    group gets SIGTERM when the grace period starts, and its stderr is merged into stdout.
     """
     options = [str(lifeline), str(grace), ",".join(map(str, pass_fds)), "server" if is_server else "worker"]
     return [sys.executable, "-IS", __file__, *options, *command]
 
 
 def run_command(command: list[str], lifeline: int, grace: float, pass_fds: list[int], is_server: bool) -> int:
-    """Run `command` until it exits or the lifeline ends it, kill its descendants, and return its status."""
+    """Run `command`, kill any descendants that it leaves behind, and return its exit status.
+
+    The command is killed when the parent writes to the pipe `lifeline`, or `grace` seconds after that closes.
+    """
     if sys.platform == "linux":  # orphaned descendants become children of this process
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    # The command gets no copy of the lifeline. If that is its stdin, it reads /dev/null instead.
+    # The command must not inherit the pipe from the parent. If that pipe is stdin, the command gets
+    # /dev/null.
     os.set_inheritable(lifeline, False)
     redirects: list[tuple[int | str, ...]] = []
     if lifeline == 0:
@@ -61,7 +66,8 @@ def run_command(command: list[str], lifeline: int, grace: float, pass_fds: list[
         pid, wait_status = os.wait()
     status = os.waitstatus_to_exitcode(wait_status)
     if is_server:
-        # The server's children get time to free their shared memory. The output ends with the last of them.
+        # Give the server's children time to free their shared memory. `relay` ends when the last of them
+        # exits.
         _signal_group(child, signal.SIGTERM)
         relay.join(grace)
         with suppress(OSError):
@@ -82,7 +88,7 @@ def _watch_lifeline(lifeline: int, child: int, grace: float, is_server: bool) ->
 
 
 def _relay(output: int) -> None:
-    """Copy the server's output to stdout, so that a failed write, as on a full disk, cannot affect it."""
+    """Copy the server's output to stdout, ignoring write errors so that a full disk cannot crash it."""
     while text := os.read(output, 2**16):
         with suppress(OSError):
             os.write(1, text)
@@ -94,7 +100,7 @@ def _signal_group(leader: int, number: int) -> None:
 
 
 def _kill_orphans() -> None:
-    """Kill the descendants that left the command's process group. Only Linux lists them."""
+    """Kill the command's descendants that moved to another process group. This works only on Linux."""
     with suppress(OSError):
         while True:
             with open(f"/proc/self/task/{os.getpid()}/children") as file:  # noqa: PTH123 (pathlib is slow)

@@ -1,4 +1,4 @@
-"""The messages that the trainer and the worker exchange.
+"""The messages between the trainer and the worker, the subprocess that runs rewards and environments.
 
 A request is `(call_id, name of a WorkerServer method, *arguments)`. A request that makes several calls gives
 them consecutive ids from `call_id` on. For each call the worker sends `(event, call_id, content)`: first the
@@ -45,7 +45,7 @@ NO_ARGUMENTS = CallArguments({}, [])
 
 @dataclass(frozen=True)
 class InstanceHandle:
-    """A placeholder argument, which the worker replaces with the live environment instance."""
+    """The id of an environment object, sent as a reward's argument. The subprocess swaps in the object."""
 
     handle: int
 
@@ -65,7 +65,7 @@ class OverlongText(str):
 
 
 class ListText(str):
-    """The text of a list that a tool returned, with the list attached.
+    """A tool's list result as text, with the original list attached.
 
     The model reads the text. A TRL-style reward function gets the list, as it would in TRL.
     """
@@ -74,7 +74,7 @@ class ListText(str):
 
 
 class InstanceSettings(NamedTuple):
-    """How the worker runs environment instances."""
+    """Settings for running the methods of the user's environment class in the subprocess."""
 
     main_thread: bool  # run all synchronous methods on the main thread
     max_characters: float  # the longest text that may be shown to the model
@@ -108,11 +108,11 @@ class EnvInterface(NamedTuple):
 
 
 class FailureReported(Exception):
-    """Unwinds a call whose exception has already been sent to the trainer."""
+    """Raised in place of an exception that has already been sent to the trainer, to end the call."""
 
 
 class CallReporter:
-    """Sends the events of calls to the trainer. Any thread of the worker may use it."""
+    """Tells the trainer when each call starts, returns or fails. It is thread-safe."""
 
     def __init__(self, channel: Connection) -> None:
         self._channel = channel
@@ -142,7 +142,8 @@ class CallReporter:
         except GeneratorExit:
             raise  # the process is exiting while this coroutine is unfinished
         except BaseException as error:
-            # `message` can be huge, and the trainer reads it only for tools, which do not come through here.
+            # Drop the full error text, which can be huge. Only failed tool calls need it, and
+            # `InstanceRunner` reports those itself.
             self.send("failed", call_id, self.describe_error(error)._replace(message=""))
             raise FailureReported from None
 
@@ -225,7 +226,7 @@ def _limit_observation(observation: Any, max_characters: float) -> Any:
     contents = limit_length([message.get("content") for message in observation], max_characters)
     if isinstance(contents, OverlongText):
         return contents
-    # A message's other fields are only logged, so a long one is shortened and does not end the episode.
+    # Fields besides `content` are only logged, so a long one is truncated and does not end the episode.
     share = max_characters / max(len(observation), 1)
     return [
         {key: value if key == "content" else limit_length(value, share) for key, value in message.items()}
@@ -270,5 +271,5 @@ def _count_characters(value: Any) -> int:
 
 
 def _wrap_foreign(value: Any) -> Any:
-    """Return a plain `str` for a subclass of it, and a `ForeignObject` for anything else."""
+    """Make a value safe to unpickle in the trainer: a plain `str` for any string, else a wrapped `repr`."""
     return "".join(value) if isinstance(value, str) else ForeignObject(repr(value))

@@ -1,4 +1,4 @@
-"""Random number generators in the worker: one for each episode, and the trainer's state for the rest."""
+"""Seeding for user code: a private `random` generator per episode, and otherwise the trainer's RNG state."""
 
 import importlib.machinery
 import random
@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 
 class HasGenerator(Protocol):
-    """An environment instance, which has a generator of its own once it has called `random.seed`."""
+    """An episode's state, which holds a private RNG once that episode's code has called `random.seed`."""
 
     generator: random.Random | None
 
@@ -20,8 +20,8 @@ CURRENT_EPISODE: ContextVar[HasGenerator | None] = ContextVar("episode", default
 def install_episode_generators() -> None:
     """Patch the `random` module so that an episode which calls `random.seed` gets a private generator.
 
-    Episodes run concurrently, so with one shared generator their draws would depend on timing. An episode
-    that never seeds uses the shared generator. Call this before importing a user's file.
+    Episodes run concurrently, so with one shared generator their random numbers would depend on timing. An
+    episode that never seeds uses the shared generator. Call this before importing a user's file.
     """
     for name in random.__all__:
         function = getattr(random, name)
@@ -62,7 +62,10 @@ class LibrarySetup:
             self._cuda.set_device(self._gpu)
 
     def update_rng_states(self, rng_states: dict[str, Any]) -> None:
-        """Restore each state that changed since the last call. The other generators go on where they are."""
+        """Load the trainer's RNG state into `random`, NumPy and torch, where it changed since the last call.
+
+        An unchanged state is not loaded again, because user code would then repeat the same random numbers.
+        """
         changed = [name for name in rng_states if rng_states[name] != self._rng_states.get(name)]
         self._rng_states = rng_states
         for name in changed:

@@ -1,4 +1,4 @@
-"""The worker's side of the connection: it reads the trainer's requests and runs them."""
+"""The server in the subprocess for rewards and environments, which runs the trainer's requests."""
 
 import inspect
 import os
@@ -40,7 +40,7 @@ from padless.worker.threads import (
 
 
 class WorkerServer:
-    """Serves the trainer's requests. A request names a public method, which starts on the reader thread.
+    """Serves the trainer's requests. Each names a public method, called on the thread that reads the pipe.
 
     Imports and reward functions are passed on to the main thread, the only one that may install signal
     handlers. A method's first argument is the request's call id, or None if the trainer expects no answer.
@@ -121,7 +121,7 @@ class WorkerServer:
         self._main_executor.submit(run)
 
     def call_instance(self, call_id: int, *request: Any) -> None:
-        """Start a method or tool of an environment instance. See `InstanceRunner.call` for the arguments."""
+        """Start a method or tool of an environment object. See `InstanceRunner.call` for the arguments."""
         with suppress(FailureReported), self._reporter.report_failure(call_id):
             self._instances.call(call_id, *request)
 
@@ -131,20 +131,20 @@ class WorkerServer:
             self._runner.interrupt(call_id)
 
     def abandon(self, _: None = None) -> None:
-        """Interrupt all calls, and start to close all environment instances."""
+        """Interrupt all running calls, and start `close` on all environment objects."""
         if self._runner is not None:
             self._reward_interrupter.interrupt()  # the reward may occupy a thread that `close` needs
             self._runner.close_all()
 
     def wait_until_closed(self, call_id: int | None, seconds: float) -> None:
-        """Answer once the instances that are closing have closed, or after `seconds`."""
+        """Answer the trainer once all running `close` methods have finished, or after `seconds`."""
         if self._runner is not None:
             self._runner.wait_until_closed(seconds)
         if call_id is not None:
             self._reporter.send("returned", call_id)
 
     def shutdown(self, _: None = None) -> None:
-        """Close all environment instances, and let the process exit."""
+        """Close all environment objects, and let the process exit."""
         self.abandon()
         self.wait_until_closed(None, ORPHAN_SECONDS)
         self._main_executor.shutdown()
@@ -155,7 +155,8 @@ class WorkerServer:
                 call_id, method, *arguments = self._channel.recv()
                 getattr(self, method)(call_id, *arguments)
         except (EOFError, OSError):
-            # The trainer has died. Discard all output, or a `close` that prints would hit a broken pipe.
+            # The trainer has died. Discard all output, or an environment's `close` that prints would hit a
+            # broken pipe.
             for stream in (1, 2):
                 os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
             self.shutdown()
@@ -164,7 +165,7 @@ class WorkerServer:
             os._exit(1)
 
     def _interruptible(self) -> AbstractContextManager[None]:
-        """Return the scope for a call of a reward function, within which `abandon` can interrupt it."""
+        """Return a context manager within which `abandon` can interrupt a reward function's call."""
         self._reward_interrupter = CallInterrupter()
         return self._reward_interrupter.sync_scope()
 
@@ -213,10 +214,10 @@ class WorkerServer:
     def _reward_call(
         self, call_id: int, call: CallArguments
     ) -> Iterator[tuple[CallArguments, dict[str, Any]]]:
-        """Prepare one call of a reward function, and report its start and its end.
+        """Wrap one call of a reward function, and report its start and its result to the trainer.
 
-        Yields the arguments, with TRL's loggers and the live environment instances filled in, and a dict
-        in which the block stores `result`. That dict also collects what is logged, and goes to the trainer.
+        Yields (arguments, output). The arguments have TRL's `log_extra` and `log_metric` and the environment
+        objects filled in. The `with` block stores the return value in `output["result"]`.
         """
         output: dict[str, Any] = {"log_extra": [], "log_metric": []}
         loggers = {

@@ -22,9 +22,9 @@ class Interrupted(BaseException):
 
 
 class NeedsMainThread(BaseException):
-    """Raised when user code installs an alarm handler outside the main thread.
+    """Raised when user code installs a SIGALRM handler outside the main thread.
 
-    It is not an `Exception`, because a grader that turns every error into a reward of 0 would hide it.
+    It derives from `BaseException`, so that a reward function's `except Exception: return 0` cannot hide it.
     """
 
 
@@ -72,10 +72,10 @@ def run_and_wait(work: Callable[[], Any], submit: Callable[[Callable[[], None]],
 
 
 class EventLoop:
-    """The worker's one asyncio event loop.
+    """The one asyncio event loop on which all async user code runs.
 
     It lasts for the whole run, because async clients and locks stay bound to the loop that first used them.
-    `select_gpu` is called before each submitted awaitable.
+    `select_gpu` sets the thread's CUDA device, and is called before each submitted awaitable.
     """
 
     def __init__(self, select_gpu: Callable[[], None]) -> None:
@@ -93,7 +93,8 @@ class EventLoop:
 
         def run(loop: Any) -> None:
             while True:
-                # A task that raises one of these stops the loop. The task's waiter gets the exception anyway.
+                # Restart the loop if an asyncio task stops it by raising one of these. The task's caller
+                # still gets the exception.
                 with suppress(SystemExit, KeyboardInterrupt):
                     loop.run_forever()
 
@@ -115,7 +116,7 @@ class EventLoop:
         return asyncio.run_coroutine_threadsafe(run(), self._loop)
 
     def call_later(self, seconds: float, function: Callable[[], None]) -> None:
-        """Schedule a function on the loop. It never runs if user code blocks the loop for good."""
+        """Call `function` on the event loop after `seconds`, unless user code blocks the loop for ever."""
         self._loop.call_soon_threadsafe(self._loop.call_later, seconds, function)
 
 
@@ -161,9 +162,10 @@ class CallInterrupter:
         return self._task is not None
 
     def interrupt(self) -> bool:
-        """Stop the call. Only the first `interrupt` has an effect.
+        """Stop the call, by raising `Interrupted` in its thread or cancelling its task. Repeats do nothing.
 
-        Return True if the call is on a thread other than the main one, which can be abandoned if it goes on.
+        Return True if the call is on a thread other than the main one. The caller can then leave that thread
+        behind if the call does not stop.
         """
         with self._lock:
             if self.interrupted:
@@ -192,7 +194,7 @@ def install_wake_handler() -> None:
 def survive_sigterm() -> None:
     """Ignore SIGTERM in this process, but not in its children.
 
-    Slurm sends SIGTERM to every process of a job, and the worker must first close its environment instances.
+    Slurm sends SIGTERM to every process of a job, and this one must live on to close the users' environments.
     """
 
     def mask(how: int) -> None:
@@ -203,7 +205,7 @@ def survive_sigterm() -> None:
         mask(signal.SIG_UNBLOCK)
 
     signal.signal(signal.SIGTERM, lambda *_: None)  # unlike SIG_IGN, a handler is not inherited through exec
-    # Blocking the signal around a fork keeps the child from losing one that arrives before `restore`.
+    # Block SIGTERM around a fork, so that a child cannot ignore one before `restore` resets the handler.
     os.register_at_fork(
         before=lambda: mask(signal.SIG_BLOCK),
         after_in_parent=lambda: mask(signal.SIG_UNBLOCK),
@@ -214,13 +216,13 @@ def survive_sigterm() -> None:
 def refuse_alarms_on_threads() -> None:
     """Patch `signal.signal` to raise `NeedsMainThread` for SIGALRM outside the main thread.
 
-    Python raises a `ValueError` there, which a grader's `except Exception` would swallow.
+    Python raises a `ValueError` there, which a reward function's `except Exception` would swallow.
     """
     install = signal.signal
 
     def guarded(signalnum: Any, handler: Any) -> Any:
         if signalnum == signal.SIGALRM and threading.current_thread() is not threading.main_thread():
-            raise NeedsMainThread("signal.alarm, which math-verify uses too, works only on the main thread")
+            raise NeedsMainThread("signal.alarm (used by math-verify, for one) works only on the main thread")
         return install(signalnum, handler)
 
     signal.signal = guarded
