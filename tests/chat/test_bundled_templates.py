@@ -167,7 +167,7 @@ def verdicts(name, load):
             yield title, f"{name} is wrong: {error}"
 
 
-def test_every_template_is_correct_or_refused_and_the_docs_count_them(load, monkeypatch):
+def test_every_bundled_template_gives_the_right_loss_mask_or_an_error_as_the_docs_count(load, monkeypatch):
     monkeypatch.setattr("jinja2.compiler.Optimizer", lambda _: None)  # folding constants only costs time here
     counts = Counter(verdict for name in NAMES for verdict in verdicts(name, load))
     assert not [verdict for verdict in counts if verdict[1] not in ("right", "refused")]

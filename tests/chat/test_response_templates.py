@@ -55,7 +55,7 @@ def arguments_read(transcripts, reply):
     ("name", "own"),
     [*((name, False) for name in FAMILIES + WITHOUT_OWN), *((name, True) for name in FAMILIES)],
 )
-def test_a_string_argument_arrives_as_written_even_if_it_quotes_tags(name, own):
+def test_a_string_argument_is_parsed_verbatim_even_if_it_contains_tool_call_tags(name, own):
     transcripts = transcripts_of(name, own)
     chat, count = transcripts.chat, 1 if name in ("llama3_1", "gptoss") else 2
     call = written(chat, {"port": "Brest", "days": 1})
@@ -75,7 +75,7 @@ def test_a_string_argument_arrives_as_written_even_if_it_quotes_tags(name, own):
     assert not answer.calls and (answer.text == "So, f(x)\ng(y)" or name == "gptoss")
 
 
-def test_a_quoted_closer_does_not_end_reasoning_that_never_began():
+def test_a_closing_think_tag_inside_a_tool_argument_is_not_taken_as_the_end_of_reasoning():
     transcripts, arguments = transcripts_of("qwen3"), {"port": "</think>"}
     call = written(transcripts.chat, arguments).split("</think>", 1)[1].lstrip()
     assert arguments_read(transcripts, call) == [arguments]
@@ -114,7 +114,7 @@ PORT, DAYS, END = "<parameter=port>\nBrest", "<parameter=days>\n2\n</parameter>"
         ("gemma4_v5", "<|tool_call>call:tide{port:Brest}<tool_call|>", [NOT_JSON]),
     ],
 )
-def test_a_bad_call_is_never_read_as_another(name, reply, expected):
+def test_a_malformed_tool_call_is_never_parsed_as_a_different_valid_call(name, reply, expected):
     transcripts = transcripts_of(name)
     assert arguments_read(transcripts, reply + transcripts.chat.end_of_call) == expected
 
@@ -127,12 +127,14 @@ def named(name, template, folder):
 @pytest.mark.parametrize(
     ("name", "template"), [("lfm2_2_5", lfm2_2_5_template), ("olmo3_instruct", olmo3_template)]
 )
-def test_a_named_template_may_chain_its_calls_and_separate_arguments_by_commas(name, template, tmp_path):
+def test_a_users_response_template_may_have_chained_calls_and_comma_separated_arguments(
+    name, template, tmp_path
+):
     transcripts, arguments = named(name, template, tmp_path), [{"port": "Brest", "days": 2}, {"port": "Hull"}]
     assert arguments_read(transcripts, written(transcripts.chat, *arguments)) == arguments
 
 
-def test_a_call_is_not_read_again_where_no_anchor_follows_its_result(tmp_path):
+def test_a_tool_call_is_not_parsed_again_if_no_assistant_header_follows_its_result(tmp_path):
     template = {"start_anchor": "<|turn>model\n", "fields": gemma4_template["fields"]}
     episode = EpisodeDriver(named("gemma4_v5", template, tmp_path))
     assert len(episode.reply(written(episode.chat, {"port": "Brest"})).calls) == 1

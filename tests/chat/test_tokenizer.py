@@ -47,14 +47,14 @@ def calling(arguments):
     ]
 
 
-def test_several_replies_are_one_sequence_with_one_terminator_each(load, chat):
+def test_several_replies_form_one_sequence_with_one_end_of_turn_token_each(load, chat):
     messages = [{"role": "system", "content": "s"}, *turns("q1", "a1", "q2", "a2")]
     (sequence,) = load([{"messages": messages}]).train[0].sequences
     assert targets(chat, sequence) == ["a1<|end|>", "a2<|end|>"]
     assert sequence.tokens.tolist() == chat.tokenizer.encode(chat.render(messages).removesuffix("\n"))
 
 
-def test_a_reply_of_weight_zero_is_context(load, chat):
+def test_a_reply_of_weight_zero_is_masked_from_the_loss(load, chat):
     messages = turns("q1", "a1", "q2", "a2")
     messages[1]["weight"] = 0
     assert targets(chat, load([{"messages": messages}]).train[0].sequences[0]) == ["a2<|end|>"]
@@ -72,7 +72,7 @@ def test_a_sequence_has_exactly_one_bos(load, template, row):
     assert (tokens[0], tokens.count(bos)) == (bos, 1)
 
 
-def test_a_reply_never_merges_into_the_prompt(load):
+def test_no_token_spans_the_boundary_between_prompt_and_reply(load):
     chat = chat_with(None)
     assert len(chat.tokenizer.encode(" th")) == 1
     rows = [{"prompt": "in t", "completion": "h"}]
@@ -113,14 +113,14 @@ def test_a_template_that_rewrites_history_gives_one_sequence_per_turn(load):
     assert train.lengths.tolist() == [len(second.tokens)]
 
 
-def test_with_thinking_off_the_empty_block_is_in_the_prompt(load):
+def test_with_thinking_off_the_empty_think_block_belongs_to_the_prompt(load):
     chat = chat_with(THINKING, enable_thinking=False)
     (sequence,) = load([ROW], chat=chat).train[0].sequences
     assert prompt_text(chat, sequence).endswith("assistant\n<think></think>")
     assert targets(chat, sequence) == ["a<|end|>"]
 
 
-def test_reasoning_is_kept_where_a_template_opens_it_and_strips_it(load):
+def test_reasoning_is_trained_on_even_if_the_template_strips_it_from_replies(load):
     template = CHAT_TEMPLATE.replace("content", "content.split('</think>')[-1]")
     chat = chat_with(template.replace("assistant\n", "assistant\n<think>"))
     (sequence,) = load([ROW | {"completion": "<think>hm</think>a"}], chat=chat).train[0].sequences
@@ -186,7 +186,7 @@ def test_without_a_template_prompt_and_reply_are_joined(load, model_folder):
 @pytest.mark.parametrize(
     ("name", "message"), [("nobody/nothing", "Cannot load a tokenizer"), ("./nothing", "does not exist")]
 )
-def test_a_missing_model_is_a_short_error(name, message):
+def test_a_missing_model_raises_a_short_error(name, message):
     with pytest.raises(UserError, match=message) as error:
         load_chat_tokenizer(ModelConfig(name), DataConfig())
     assert len(str(error.value).splitlines()) <= 2
@@ -199,7 +199,7 @@ def test_a_model_folder_without_a_tokenizer_is_refused(model_folder, tmp_path):
 
 
 @pytest.mark.parametrize("expression", ["messages.__class__.__name__", "messages.append(1)"])
-def test_a_template_stays_in_its_sandbox_on_every_row(expression):
+def test_a_chat_template_runs_in_the_jinja_sandbox_for_every_row(expression):
     chat = chat_with(f"{{{{ {expression} if messages[0].content == 'q' }}}}{CHAT_TEMPLATE}")
     for _ in range(2):
         with pytest.raises(UserError, match="unsafe"):

@@ -57,7 +57,7 @@ def with_arguments(arguments):
     ],
     ids=lambda value: value[:30],
 )
-def test_a_bad_call_is_an_error_that_the_next_turn_sees(family, written, error):
+def test_a_malformed_tool_call_gives_an_error_that_appears_in_the_next_prompt(family, written, error):
     episode = EpisodeDriver(transcripts_of(family))
     reply = episode.reply(WRITES[family][0] + written + WRITES[family][2])
     assert (reply.text, [call.error for call in reply.calls]) == ("", [error])
@@ -66,7 +66,7 @@ def test_a_bad_call_is_an_error_that_the_next_turn_sees(family, written, error):
     assert json.dumps(written.strip())[1:-1] in json.dumps(episode.transcript.messages[1])
 
 
-def test_a_bad_call_spoils_neither_the_others_nor_the_text():
+def test_a_malformed_tool_call_leaves_the_replys_other_calls_and_text_intact():
     episode, good = EpisodeDriver(transcripts_of("qwen3")), WRITES["qwen3"][1]
     calls = good + hermes("{") + hermes('{"name": "now"}')
     reply = episode.reply(f"<think>{good}</think>One {calls}two<|im_end|>")
@@ -104,7 +104,7 @@ def test_text_reasoning_and_calls_are_told_apart(family, written, text, calls):
     assert episode.prompt()[-8:] == episode.oracle()[-8:]
 
 
-def test_a_stop_string_may_close_a_call():
+def test_a_tool_call_is_parsed_when_its_closing_tag_is_a_stop_string():
     episode = EpisodeDriver(transcripts_of("qwen2_5", stop=("</tool_call>",)))
     assert episode.reply(WRITES["qwen2_5"][1]).calls[0].arguments == ARGUMENTS
     episode.observe()
@@ -112,14 +112,14 @@ def test_a_stop_string_may_close_a_call():
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_without_tools_a_call_is_text(family):
+def test_without_tools_tool_call_syntax_stays_plain_text(family):
     reply = EpisodeDriver(transcripts_of(family, False)).reply(call_of(family))
     assert not reply.calls
     assert reply.text.endswith(WRITES[family][1].strip())
     assert "Hmm" not in reply.text
 
 
-def test_what_a_template_writes_around_an_answer_is_not_its_text():
+def test_the_templates_tags_around_an_answer_are_stripped_from_the_reply_text():
     episode = EpisodeDriver(transcripts_of("cohere2", False))
     assert episode.reply("High.<|END_RESPONSE|><|END_OF_TURN_TOKEN|>").text == "High."
     episode.observe()
@@ -128,7 +128,7 @@ def test_what_a_template_writes_around_an_answer_is_not_its_text():
 
 @pytest.mark.parametrize("tools", [True, False])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_the_dialogue_goes_on_after_any_garbage(family, tools):
+def test_the_next_prompt_can_be_built_after_any_garbage_reply(family, tools):
     rng, transcripts = random.Random(0), transcripts_of(family, tools)
     chat, good = transcripts.chat, [call_of(family), answer_of(family)]
     parts = re.findall(r"<[^<>]*>|\w+|.", "".join(good), re.DOTALL) + list(chat.tokenizer.get_added_vocab())
@@ -165,7 +165,7 @@ def response_template(opener):
     return {"start_anchor": "<|start|>assistant\n", "fields": {"content": {}, "tool_calls": calls}}
 
 
-def test_the_users_response_template_comes_before_the_tokenizers_and_that_before_a_built_in(tmp_path):
+def test_response_template_precedence_is_user_then_tokenizer_then_built_in(tmp_path):
     chat, path = chat_with(OTHER_FORM), tmp_path / "calls.json"
 
     def errors(written, named=None):
@@ -185,12 +185,12 @@ def test_the_users_response_template_comes_before_the_tokenizers_and_that_before
 @pytest.mark.parametrize(
     ("named", "content", "message"),
     [
-        ("glm", "", "cannot read a call as the chat template writes it"),
+        ("glm", "", "cannot read a tool call as the chat template writes it"),
         ("hermez", "", "must be one of hermes"),
         (None, "{", "or a JSON file"),
         (None, "null", "must hold a JSON object"),
         (None, '{"fields": {}}', "is not valid"),
-        (None, '{"start_anchor": "a", "fields": {"content": {}}}', "cannot read a call"),
+        (None, '{"start_anchor": "a", "fields": {"content": {}}}', "cannot read a tool call"),
     ],
 )
 def test_a_response_template_that_cannot_work_is_refused(tmp_path, named, content, message):

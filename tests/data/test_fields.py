@@ -31,7 +31,7 @@ def sharegpt(messages):
 
 
 @pytest.mark.parametrize("spell", [repr, json.dumps, lambda messages: json.dumps(sharegpt(messages))])
-def test_messages_that_were_saved_as_text_are_messages(load, spell):
+def test_messages_serialised_as_a_string_are_parsed(load, spell):
     expected, row = (
         load([PAIR], "pairs").train.fingerprint,
         {key: spell(value) for key, value in PAIR.items()},
@@ -66,13 +66,13 @@ def test_json_that_is_not_a_list_of_messages_stays_text(load, chat, text):
     assert dialogue({"prompt": "q", "completion": text}).replies == [[reply(text)]]
 
 
-def test_damaged_messages_do_not_pass_as_text():
+def test_a_damaged_string_of_messages_raises_and_is_not_read_as_text():
     with pytest.raises(UserError, match="completion looks like messages"):
         dialogue({"prompt": "q", "completion": repr([reply("a long reply")])[:-9]})
 
 
 @pytest.mark.parametrize("kind", ["replies", "pairs", "prompts"])
-def test_a_final_assistant_message_in_the_prompt_is_a_prefill(kind):
+def test_a_final_assistant_message_in_the_prompt_is_the_start_of_the_reply(kind):
     started = turns("Sky?", "The colour is")
     rows = {
         "replies": {"completion": " blue"},
@@ -85,7 +85,7 @@ def test_a_final_assistant_message_in_the_prompt_is_a_prefill(kind):
     assert (found.continues, found.prompt) == (False, turns("Sky?"))
 
 
-def test_a_conversations_last_reply_is_not_continued():
+def test_a_final_assistant_turn_in_messages_is_the_reply_and_not_part_of_the_prompt():
     whole = turns("Sky?", "Blue")
     for row, kind in [({}, "prompts"), ({"chosen": "Blue", "rejected": "Red"}, "pairs")]:
         found = dialogue({"messages": whole} | row, kind)
@@ -103,7 +103,7 @@ def test_alpacas_history_comes_before_the_prompt(load, chat, history):
 
 
 @pytest.mark.parametrize("mark", [{"loss": False}, {"train": False}, {"weight": "0"}, {"masked": True}])
-def test_a_reply_that_is_marked_as_context_is_masked(load, chat, mark):
+def test_a_reply_flagged_as_not_for_training_is_masked_from_the_loss(load, chat, mark):
     messages = [*turns("q1"), reply("bad", **mark), *turns("q2"), reply("good", loss=True)]
     (sequence,) = load([{"messages": messages}]).train[0].sequences
     assert targets(chat, sequence) == ["good<|end|>"]
@@ -111,19 +111,19 @@ def test_a_reply_that_is_marked_as_context_is_masked(load, chat, mark):
 
 
 @pytest.mark.parametrize("kwargs", [{"enable_thinking": False}, '{"enable_thinking": false}'])
-def test_a_row_brings_its_own_template_kwargs(kwargs):
+def test_chat_template_kwargs_are_read_from_a_rows_column(kwargs):
     row = {"messages": turns("q", "a"), "chat_template_kwargs": kwargs}
     assert dialogue(row).template_kwargs == {"enable_thinking": False}
 
 
-def test_an_input_goes_below_any_prompt_once():
+def test_the_input_column_is_appended_to_the_prompt_exactly_once():
     assert dialogue({"prompt": "Do", "input": "this", "output": "a"}).prompt == turns("Do\n\nthis")
     assert dialogue({"prompt": "Add a", "input": "d", "output": "a"}).prompt == turns("Add a\n\nd")
     made = {"prompt": "Do: this", "instruction": "Do", "input": "this", "output": "a"}
     assert dialogue(made).prompt == turns("Do: this")
 
 
-def test_a_source_decides_once_whether_its_prompts_have_their_input():
+def test_the_first_row_decides_whether_prompts_already_contain_the_input_column():
     def prompts(*pairs, **keys):
         reader = DialogueReader(DataConfig(**keys), "replies", has_template=True)
         return [reader.read({"prompt": p, "input": i, "output": "a"}).prompt[0]["content"] for p, i in pairs]
@@ -164,14 +164,14 @@ def whole(common):
         (turns("q"), {"prompt": "other"}, {"ignore_columns": ["prompt"]}, turns("q")),
     ],
 )
-def test_whole_dialogue_pairs_gain_a_missing_system_message_and_input_once(
+def test_pairs_of_whole_dialogues_get_a_missing_system_message_and_input_column_once(
     kind, common, others, keys, prompt
 ):
     found = dialogue(whole(common) | others, kind, **keys)
     assert (found.prompt, found.replies[0]) == (prompt, [reply("good")])
 
 
-def test_chosen_is_the_reply_to_messages_that_lack_one(load):
+def test_the_chosen_column_supplies_the_reply_if_messages_end_without_one(load):
     row = {"conversations": sharegpt(turns("q")), "chosen": sharegpt([reply("good")])[0], "rejected": "bad"}
     assert load([row]).train.fingerprint == load([{"messages": turns("q", "good")}]).train.fingerprint
     found = dialogue({"messages": turns("q", "a", "r"), "chosen": "good", "rejected": "bad"})
@@ -181,7 +181,7 @@ def test_chosen_is_the_reply_to_messages_that_lack_one(load):
 
 
 @pytest.mark.parametrize("kind", ["replies", "prompts"])
-def test_a_context_that_the_model_would_not_see_stops_the_run(load, chat, kind):
+def test_a_context_column_that_is_missing_from_the_prompt_raises(load, chat, kind):
     rows = [{"question": "Who?", "context": text, "answer": "Ann"} for text in ("", "Ann ran.")]
 
     def asked(**keys):
@@ -196,7 +196,7 @@ def test_a_context_that_the_model_would_not_see_stops_the_run(load, chat, kind):
 
 
 @pytest.mark.parametrize("false", [False, "False", 0])
-def test_a_reply_that_is_labelled_false_stops_the_run(load, chat, false):
+def test_an_unused_label_column_that_marks_a_reply_as_false_raises(load, chat, false):
     rows = [
         {"prompt": "q", "completion": text, "label": label} for text, label in [("a", True), ("b", false)]
     ]
@@ -226,7 +226,7 @@ QA = {"question": "q", "answer": "a"}
         ({"messages": turns("q", "a", "r"), "response": "b"}, "data.columns.prompt=messages"),
         ({"messages": turns("q", "a", "r"), "answer": 0}, "answer would not be trained on"),
         ({"messages": turns("q"), "answer": "b"}, "answer would not be trained on"),
-        (whole(turns("q")) | {"prompt": "other"}, "lacks the text of prompt"),
+        (whole(turns("q")) | {"prompt": "other"}, "does not contain the text of the column prompt"),
         (whole(turns("j", "k", "q")) | {"prompt": "q", "history": turns(*"hijk")}, "only the end of history"),
         ({"messages": [*turns("q"), reply("a", weight=0.5)]}, "weight must be 0, 1, true or false"),
     ],

@@ -36,13 +36,13 @@ def prompts(chat):
 @pytest.mark.parametrize(
     "path", ["a", "a/part-*.jsonl", "./**/part-*", "[a/part-1.jsonl,a/part-2*,a/*10.jsonl]"]
 )
-def test_shards_load_in_their_order(write, prompts, path):
+def test_shard_files_load_in_numeric_order(write, prompts, path):
     write("a/part-10.jsonl", "a/part-1.jsonl", "a/part-2.jsonl")
     write("a/README.md", "a/_SUCCESS", "a/.old.jsonl", "a/dataset_info.json")
     assert prompts(f"path={path}") == [["a/part-1.jsonl", "a/part-2.jsonl", "a/part-10.jsonl"]]
 
 
-def test_a_list_keeps_its_order_and_an_existing_name_is_not_a_glob(write, prompts):
+def test_a_list_of_paths_keeps_its_order_and_an_existing_path_is_not_globbed(write, prompts):
     write("b[1].jsonl", "b1.jsonl", "a.json")
     assert prompts("path=['b[1].jsonl',a.json]", "eval_path=[b1.jsonl]") == [
         ["b[1].jsonl", "a.json"],
@@ -50,7 +50,7 @@ def test_a_list_keeps_its_order_and_an_existing_name_is_not_a_glob(write, prompt
     ]
 
 
-def test_the_splits_of_a_folder_stay_apart(write, prompts):
+def test_a_folders_train_and_test_files_load_as_separate_splits(write, prompts):
     train, test = ["d/data/train-0.jsonl", "d/data/train-1.jsonl"], ["d/data/test-0.jsonl"]
     write(*train, *test)
     assert prompts("path=d") == [train]
@@ -77,7 +77,7 @@ def test_an_ambiguous_folder_is_refused(write, prompts, names, override, message
 
 
 @pytest.mark.parametrize("line", ["{oops}", '{"other": 1}'])
-def test_an_error_names_its_shard(write, prompts, tmp_path, line):
+def test_a_row_error_names_the_shard_file_that_has_the_row(write, prompts, tmp_path, line):
     write("a.jsonl")
     (tmp_path / "b.jsonl").write_text(f'{{"prompt": "p"}}\n{line}\n')
     with pytest.raises(UserError, match=r"\(2 files\), line 2 of b.jsonl: "):

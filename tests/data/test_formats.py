@@ -70,7 +70,7 @@ SPELLINGS = {
 
 
 @pytest.mark.parametrize("name", SPELLINGS)
-def test_the_same_rows_give_the_same_tokens(load, name):
+def test_the_same_rows_give_the_same_tokens_in_every_file_format(load, name):
     assert load(SPELLINGS[name], name=name).train.fingerprint == load(ROWS).train.fingerprint
     examples = load(SPELLINGS[name], "prompts", name=name).train
     assert [(example.prompt, example.row["answer"]) for example in examples] == list(zip(PROMPTS, ANSWERS))
@@ -115,7 +115,7 @@ def test_messages_are_the_same_in_every_format(load):
     assert load(rows).train.fingerprint == load(parquet(rows), name="a.parquet").train.fingerprint
 
 
-def test_values_stay_as_written(load, chat):
+def test_json_values_are_not_coerced(load, chat):
     written = ["42", '"007"', '"1.50"', '"NA"', '"2024-01-02"', "1.50"]
     text = "".join(f'{{"prompt": "p", "answer": {value}}}\n' for value in written)
     answers = [example.row["answer"] for example in load(text, "prompts").train]
@@ -136,7 +136,7 @@ def test_a_field_may_be_null_or_absent_in_some_rows(load, step):
     assert "no answer in 1 of 2 rows" in data.notes[1]
 
 
-def test_another_encoding_is_read_when_named(load):
+def test_a_non_utf8_file_is_read_when_its_encoding_is_configured(load):
     assert (
         load(table().encode("cp1252"), name="a.csv", encoding="cp1252").train.fingerprint
         == load(ROWS).train.fingerprint
@@ -166,7 +166,7 @@ def test_a_data_row_that_holds_column_names_is_not_taken_for_the_header(tmp_path
     ("cells", "quoted"),
     [(['"Open', "b", 'shut"', "d"], ["Open\tx\nb\tx\nshut", "d"]), (['"Hello"', "b"], ["Hello", "b"])],
 )
-def test_a_tsv_with_ambiguous_quotes_asks_for_data_quoting(load, tmp_path, cells, quoted):
+def test_a_tsv_with_ambiguous_quotes_raises_and_suggests_the_quoting_option(load, tmp_path, cells, quoted):
     with pytest.raises(UserError, match=r"line 2: .*data.quoting=csv.*data.quoting=none"):
         load("prompt\tanswer\n" + "".join(f"{cell}\tx\n" for cell in cells), name="a.tsv")
     assert [row["prompt"] for row in read(tmp_path / "a.tsv", quoting="none")] == cells
@@ -186,7 +186,7 @@ def test_a_tsvs_quoting_is_detected_where_it_is_unambiguous(tmp_path, name, cell
     assert read(tmp_path / name) == [{"prompt": value, "answer": "x"}]
 
 
-def test_an_array_is_streamed(tmp_path, monkeypatch):
+def test_a_json_array_is_streamed_row_by_row(tmp_path, monkeypatch):
     monkeypatch.setattr("padless.data.json_files.MAX_ROW_CHARACTERS", 2000)
     monkeypatch.setattr("padless.data.json_files.BLOCK_CHARACTERS", 777)
     rows = [{"text": "é" * (n % 1900)} for n in range(3000)]
@@ -209,7 +209,7 @@ def test_an_array_is_streamed(tmp_path, monkeypatch):
         read(tmp_path / "a.json")
 
 
-def test_an_array_keeps_nan_large_integers_and_the_spelling_of_numbers(tmp_path):
+def test_a_json_array_keeps_nan_large_integers_and_the_spelling_of_numbers(tmp_path):
     values = ["NaN", "123456789012345678901234567890", "1e5", "0.0000001"]
     (tmp_path / "a.json").write_text("[" + ",\n".join(f'{{"answer": {value}}}' for value in values) + "]")
     assert [str(row["answer"]) for row in read(tmp_path / "a.json")] == ["nan", *values[1:]]
@@ -231,7 +231,7 @@ BROKEN = {
     "chatty.jsonl": (json.dumps({"messages": turns(*"a" * 1001)}), "line 1: .*limit of 1,000 messages"),
     "empty.jsonl": ("\n", "has no rows"),
     "broken.json": (f"[\n{GOOD},{{oops}}]", "line 3: Not valid JSON"),
-    "cut.json": (f"[{GOOD}", "line 2: The file must end with"),
+    "cut.json": (f"[{GOOD}", "line 2: A JSON array file must hold exactly one array, and end with"),
     "splits.json": (json.dumps({"train": ROWS, "test": ROWS}), r"several lists of rows \(train, test\)"),
     "inner.json": (json.dumps({"data": [*ROWS, {"prompt": "p"}]}), "line 1, row 5: The row has no answer"),
     "large.json": (json.dumps({"data": [{"text": "a" * MAX_ROW_CHARACTERS}]}), "holds all the rows"),
@@ -249,7 +249,7 @@ BROKEN = {
 
 
 @pytest.mark.parametrize("name", BROKEN)
-def test_a_broken_file_is_named_with_its_line(load, name):
+def test_the_error_for_a_malformed_file_names_the_file_and_line(load, name):
     content, message = BROKEN[name]
     with pytest.raises(UserError, match=f"{name}.*{message}|{message}.*{name}"):
         load(content, name=name)

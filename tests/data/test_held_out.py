@@ -51,13 +51,13 @@ def prompts(examples):
         {"path": sums(range(20, 120)), "system_prompt": "Be brief.", "prompt_template": "Q: {prompt}"},
     ],
 )
-def test_no_source_trains_on_what_another_holds_out(mix, second, kind):
+def test_no_dataset_in_a_mix_trains_on_rows_that_another_holds_out(mix, second, kind):
     _, data = mix({"a": {"path": sums(range(100))}, "b": second}, kind=kind, eval_fraction=0.1)
     assert not prompts(data.train) & prompts(data.eval)
     assert [len(each) for each in (*data.sets.values(), *data.sources.values())] == [10, 10, 90, 90]
 
 
-def test_a_source_that_holds_nothing_out_loses_the_rows_that_another_does(mix):
+def test_a_dataset_without_an_eval_split_still_drops_rows_that_another_holds_out(mix):
     formatted = [row | {"prompt": f"Q: {row['prompt']}"} for row in sums(range(100))]
     sources = {
         "a": {"path": formatted},
@@ -68,12 +68,12 @@ def test_a_source_that_holds_nothing_out_loses_the_rows_that_another_does(mix):
     assert [len(each) for each in data.sources.values()] == [90, 90, 90]
     assert "a: 10 rows are not trained on, since another source holds them out" in data.notes
     held_out = [{"prompt": prompt, "answer": "1"} for prompt in prompts(data.eval)]
-    with pytest.raises(UserError, match=r"In data\.sources\.a: No row is left to train on"):
+    with pytest.raises(UserError, match=r"In data\.sources\.a: No row of this dataset is left to train on"):
         mix(sources | {"a": {"path": held_out}})
 
 
 @pytest.mark.parametrize("env", [ENV, None])
-def test_tasks_that_share_an_instruction_are_held_out_one_by_one(mix, env):
+def test_rows_with_one_common_prompt_but_different_columns_are_not_split_as_duplicates(mix, env):
     tasks = [{"prompt": f"Play game {n % 2}.", "board": n, "level": n % 7} for n in range(200)]
     _, data = mix(
         {"a": {"path": tasks, "env": env}, "b": {"path": tasks[::-1], "env": env}}, eval_fraction=0.05
@@ -82,7 +82,7 @@ def test_tasks_that_share_an_instruction_are_held_out_one_by_one(mix, env):
     assert (len(held_out), len(trained), len(data.eval)) == (10, 190, 20)
 
 
-def test_without_an_environment_copies_of_a_question_stay_together(load):
+def test_without_an_environment_rows_with_the_same_question_go_to_the_same_split(load):
     for row in ({"answer": "1"}, {}):
         rows = [row | {"prompt": f"Question {n % 10}", "id": n} for n in range(200)]
         data = load(rows, "prompts", eval_fraction=0.05)
@@ -95,14 +95,14 @@ def test_a_row_with_many_copies_does_not_enlarge_the_held_out_set(load):
         assert len(load(rows, eval_fraction=0.1).eval) == 10
 
 
-def test_a_weight_of_0_leaves_the_other_sources_ratio(mix):
+def test_a_dataset_of_weight_0_does_not_change_the_mixing_ratio_of_the_others(mix):
     sources = {"a": {"path": sums(range(90))}, "b": {"path": sums(range(100, 110))}}
     parts, data = mix(sources | {"c": {"path": sums(range(200, 220)), "weight": 0}})
     sampler = build_sampler(SamplerConfig(), parts, data, 100)
     assert Counter(data.train[row].source for row in sampler.batch(0)) == {"a": 90, "b": 10}
 
 
-def test_an_older_run_keeps_its_split_and_its_draws(mix):
+def test_compat_version_1_keeps_the_old_eval_split_and_mixing_ratios(mix):
     sources = {"a": {"path": sums(range(90))}, "b": {"path": sums(range(9, -1, -1)) * 2}}
     parts, data = mix(
         sources | {"c": {"path": sums(range(50)), "weight": 0}}, eval_fraction=0.2, compat_version=1
@@ -113,7 +113,7 @@ def test_an_older_run_keeps_its_split_and_its_draws(mix):
     assert [len(each) for each in data.sources.values()] == [72, 16, 40]
 
 
-def test_a_set_takes_the_runs_columns_where_it_has_them(mix, tmp_path):
+def test_an_eval_set_inherits_the_training_column_mapping_if_it_has_those_columns(mix, tmp_path):
     rows = [
         {"task": "2 + 2?", "answer": "Two and two are 4.", "meta": {"final": "4"}, "input": "x", "n": "n"}
     ]
@@ -135,7 +135,7 @@ def test_a_set_takes_the_runs_columns_where_it_has_them(mix, tmp_path):
     }
 
 
-def test_a_set_is_read_like_the_source_that_has_its_file(mix, tmp_path):
+def test_an_eval_set_inherits_the_settings_of_the_training_dataset_with_the_same_file(mix, tmp_path):
     (path := tmp_path / "rows.csv").write_bytes("Résumé\n\nTask;Final\nCafé?;oui\n".encode("cp1252"))
     source = {"path": str(path), "encoding": "cp1252", "columns": {"prompt": "task", "answer": "final"}}
     _, data = mix({"a": source}, {"again": {"path": str(path)}})
@@ -150,7 +150,7 @@ def test_a_set_is_read_like_the_source_that_has_its_file(mix, tmp_path):
         ("a.csv", "prompt\ncafé".encode("cp1252"), "encoding"),
     ],
 )
-def test_an_error_names_the_key_of_its_own_source(chat, tmp_path, name, content, key):
+def test_an_error_in_a_mix_names_the_config_key_of_the_failing_dataset(chat, tmp_path, name, content, key):
     (tmp_path / name).write_bytes(content)
     source = config({"math": {"path": str(tmp_path / name)}}, None, {}).data_sources["math"]
     with pytest.raises(UserError) as raised:

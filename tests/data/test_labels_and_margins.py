@@ -18,7 +18,7 @@ def read(chat, tmp_path):
     return read
 
 
-def test_false_labels_are_kept_and_empty_replies_are_not(read, chat):
+def test_kto_data_keeps_rows_labelled_false_and_drops_empty_replies(read, chat):
     data = read("Prompt;Completion;Label\nq;good;TRUE\nq;;TRUE\nr;bad;0\n", "labelled")
     assert [(targets(chat, each.sequences[0]), each.row["labels"]) for each in data.train] == [
         (["good<|end|>"], [True]),
@@ -39,13 +39,13 @@ def test_a_conversations_label_applies_to_its_last_reply(load, chat):
         ("pairs", "prompt,chosen,rejected,margin\nq,a,b,", "12"),
     ],
 )
-def test_labels_and_margins_are_in_the_fingerprint_and_a_bad_value_is_named(read, kind, text, values):
+def test_labels_and_margins_change_the_dataset_hash_and_invalid_ones_raise(read, kind, text, values):
     first, second = (read(text + value, kind, scored=kind == "pairs").train.fingerprint for value in values)
     assert first != second
     with pytest.raises(UserError, match=r"line 2: .* not 'maybe'"):
         read(text + "maybe", kind, scored=kind == "pairs")
 
 
-def test_a_margin_that_no_loss_would_read_is_refused(read):
-    with pytest.raises(UserError, match="is for a reward model"):
+def test_a_margin_column_is_refused_outside_reward_model_training(read):
+    with pytest.raises(UserError, match="only when training a reward model"):
         read("prompt,chosen,rejected,gap\nq,a,b,1", "pairs", margin="gap")

@@ -58,7 +58,7 @@ def test_rows_are_held_out_only_when_asked(load):
     assert data.train.fingerprint != load(ROWS, "prompts").train.fingerprint
 
 
-def test_dropping_over_a_tenth_of_the_rows_needs_max_dropped(load):
+def test_dropping_over_a_tenth_of_the_rows_raises_unless_max_dropped_allows_it(load):
     def rows(long):
         return [{"prompt": f"q{n}", "answer": "x" * (99 if n < long else 1)} for n in range(50)]
 
@@ -85,20 +85,20 @@ def test_distinct_rows_are_held_out_by_a_fixed_permutation(load):
     assert [int(e.row["answer"]) for e in held_out] == sorted(np.random.default_rng(0).permutation(20)[:5])
 
 
-def test_overlap_with_given_held_out_data_is_counted(load, tmp_path):
+def test_overlap_between_the_eval_file_and_the_training_data_is_counted(load, tmp_path):
     (tmp_path / "test.json").write_text(json.dumps(ROWS[15:]))
     notes = load(ROWS[:17], eval_path=str(tmp_path / "test.json")).notes
     assert "2 of 5 held-out rows are also in the training data" in notes
     assert "also in" not in "".join(load(ROWS[:15], eval_path=str(tmp_path / "test.json")).notes)
 
 
-def test_held_out_data_loads_alone(chat, tmp_path):
+def test_eval_data_loads_without_training_data(chat, tmp_path):
     (tmp_path / "a.json").write_text(json.dumps(ROWS))
     data = load_data(DataConfig(source="file", eval_path=str(tmp_path / "a.json")), chat, "prompts", 0, 99)
     assert (len(data.train), len(data.train.lengths), len(data.eval)) == (0, 0, 20)
 
 
-def test_the_cache_and_the_fingerprint_follow_content_and_settings(load, builds):
+def test_the_cache_key_and_the_dataset_hash_change_with_content_and_settings(load, builds):
     first = load(ROWS, "prompts").train.fingerprint
     assert (load(ROWS, "prompts", name="moved.jsonl").train.fingerprint, len(builds)) == (first, 1)
     changed = [
@@ -110,7 +110,7 @@ def test_the_cache_and_the_fingerprint_follow_content_and_settings(load, builds)
     assert len({first, *(data.train.fingerprint for data in changed)}) == 5
 
 
-def test_jobs_that_start_together_tokenise_once(load, builds, tmp_path):
+def test_processes_that_start_together_tokenise_a_dataset_only_once(load, builds, tmp_path):
     (tmp_path / "a.json").write_text(json.dumps(ROWS))
     with ThreadPoolExecutor(3) as pool:
         sizes = list(pool.map(lambda _: len(load(tmp_path / "a.json").train), range(3)))
@@ -123,7 +123,7 @@ def test_a_damaged_cache_is_built_again(load, builds, tmp_path):
     assert (len(load(ROWS).train[19].sequences), len(builds)) == (1, 2)
 
 
-def test_the_built_in_task_has_fixed_held_out_rows(chat):
+def test_the_built_in_toy_dataset_has_fixed_held_out_rows(chat):
     def cities(kind, seed=0):
         return load_data(DataConfig(size=40), chat, kind, seed, 2048)
 
@@ -157,7 +157,7 @@ def test_the_built_in_task_has_fixed_held_out_rows(chat):
         ({"template_kwargs": {"tokenize": True}}, "cannot set tokenize"),
     ],
 )
-def test_keys_that_do_not_go_together_are_refused(keys, message):
+def test_conflicting_data_config_keys_are_refused(keys, message):
     with pytest.raises(UserError, match=message):
         validate(DataConfig(**keys))
 
@@ -177,7 +177,7 @@ def test_the_gsm8k_preset_fits_the_schema():
         ("pairs", {"prompt": "Tide?", "chosen": "High", "rejected": "Low"}),
     ],
 )
-def test_replies_and_pairs_keep_their_other_columns_outside_the_fingerprint(load, kind, row):
+def test_sft_and_dpo_rows_keep_extra_columns_without_changing_the_dataset_hash(load, kind, row):
     data = load([row | {"Sample Weight": 0.5}, row], kind)
     assert [example.prompt for example in data.train] == ["Tide?"] * 2
     assert [example.row for example in data.train] == [
@@ -186,7 +186,7 @@ def test_replies_and_pairs_keep_their_other_columns_outside_the_fingerprint(load
     assert data.train.fingerprint == load([row, row], kind).train.fingerprint
 
 
-def test_the_cache_key_covers_the_code_of_data_and_chat(monkeypatch):
+def test_the_cache_key_hashes_the_source_code_of_the_data_and_chat_packages(monkeypatch):
     monkeypatch.setattr(
         examples, "digest_files", lambda paths: {f"{path.parent.name}/{path.name}" for path in paths}
     )

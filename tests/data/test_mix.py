@@ -46,7 +46,7 @@ def source_of(row):
 
 
 @pytest.mark.parametrize("weights", [(1, 2, 1), (0.3, 0.001, 5), (1e-4, 1, 1), (3, 0, 1)])
-def test_every_prefix_of_the_draws_has_the_sources_in_proportion(weights):
+def test_every_prefix_of_the_sample_order_has_the_datasets_in_proportion_to_their_weights(weights):
     given, expected = Counter(), []
     drawn = [(name, weight) for name, weight in zip(SIZES, weights) if weight]
     for _ in range(9 * sum(SIZES[name] for name, _ in drawn)):
@@ -62,14 +62,14 @@ def test_without_weights_an_epoch_has_each_row_once(name):
 
 
 @pytest.mark.parametrize("name", SAMPLERS)
-def test_a_batch_follows_from_the_seed_and_its_number(name):
+def test_a_batch_depends_only_on_the_seed_and_the_batch_index(name):
     in_order = sampler(name, 1, 2, None)
     batches = [in_order.batch(number) for number in range(45)]
     assert all(sampler(name, 1, 2, 1).batch(number) == batches[number] for number in (44, 3, 20))
     assert (sampler(name, 1, 2, 1, seed=1).batch(3) == batches[3]) == (name == "sequential")
 
 
-def test_no_row_repeats_before_its_source_is_exhausted():
+def test_no_row_repeats_before_its_dataset_is_exhausted():
     rows = draws(sampler("shuffled", 1, 2, 1), 5)
     for source, size in SIZES.items():
         own = [row for row in rows if source_of(row) == source]
@@ -78,7 +78,7 @@ def test_no_row_repeats_before_its_source_is_exhausted():
     assert [row for row in draws(sampler("sequential", 1, 2, 1), 2) if row < 50] == list(range(40))
 
 
-def test_bucketing_keeps_the_draws_and_groups_similar_lengths_but_not_duplicates():
+def test_bucketing_samples_the_same_rows_and_batches_similar_lengths_but_not_repeats():
     plain, bucketed = (sampler(name, 4, 1, 2, batch_size=6) for name in ("shuffled", "bucketed"))
     assert sorted(draws(plain, 2)) == sorted(draws(bucketed, 2))
     spreads = [sum(np.ptp(each.lengths[each.batch(n)]) for n in range(28)) for each in (plain, bucketed)]
@@ -87,7 +87,7 @@ def test_bucketing_keeps_the_draws_and_groups_similar_lengths_but_not_duplicates
     assert max(max(Counter(heavy.batch(number)).values()) for number in range(20)) <= 2
 
 
-def test_a_source_inherits_the_runs_settings():
+def test_a_dataset_in_a_mix_inherits_the_top_level_settings():
     sources = {
         "plain": {"path": "a.csv"},
         "own": {"name": "x/y", "eval_split": "test", "system_prompt": None, "reward": {"path": "r.py"}},
@@ -134,12 +134,12 @@ def test_a_source_inherits_the_runs_settings():
         ({"path": None}, "needs its rows"),
     ],
 )
-def test_a_mistake_in_a_source_is_named(entry, message):
+def test_a_config_error_in_a_mix_names_its_dataset(entry, message):
     with pytest.raises(UserError, match=message):
         config({"a": {"path": "a.csv"} | entry})
 
 
-def test_settings_that_would_be_ignored_or_confused_are_refused():
+def test_mix_settings_that_are_ambiguous_or_would_be_ignored_are_refused():
     one = {"a": {"path": "a.csv", "reward": "math"}}
     for message, arguments in {
         "needs sources": {"sources": {}},
@@ -161,7 +161,7 @@ def test_settings_that_would_be_ignored_or_confused_are_refused():
             validate_for_recipe(cfg, RecipeSpec(reads))
 
 
-def test_sources_load_apart_and_share_a_reward_file_and_model(model_folder, tmp_path):
+def test_datasets_in_a_mix_load_separately_but_share_a_reward_file_and_reward_model(model_folder, tmp_path):
     (reward := tmp_path / "r.py").write_text(
         f"open({str(tmp_path / 'loads')!r}, 'a').write('x')\ndef reward(prompt, completion, level): return 0"
     )
@@ -202,7 +202,7 @@ def test_sources_load_apart_and_share_a_reward_file_and_model(model_folder, tmp_
         "eval= {sets:{a:{reward:{path:r.py}}}}",
     ],
 )
-def test_a_branch_inherits_no_code_from_a_source_or_a_set(override):
+def test_a_new_run_from_a_checkpoint_does_not_inherit_dataset_overrides_that_run_code(override):
     harmless = ["+data.sources.b={path:b.csv,reward:math,env:{name:text,path:builtin:drawers}}"]
     assert _inherit_overrides(harmless, []) == harmless
     with pytest.raises(UserError, match="does not inherit"):
@@ -210,6 +210,6 @@ def test_a_branch_inherits_no_code_from_a_source_or_a_set(override):
     assert override in _inherit_overrides([*harmless, override], [override])
 
 
-def test_a_source_that_a_branch_repeats_keeps_its_swept_weight():
+def test_a_new_run_from_a_checkpoint_that_restates_a_dataset_keeps_its_weight_override():
     overrides = ["+data.sources.a={path:a.csv,weight:1,reward:{path:r.py}}", "data.sources.a.weight=3"]
     assert _inherit_overrides(overrides, overrides[:1]) == overrides

@@ -51,21 +51,21 @@ def test_on_a_terminal_progress_is_a_bar(no_delay, capsys, monkeypatch, fraction
     assert "Working on [red]" in printed and "━" in printed
 
 
-def test_other_ranks_show_nothing(no_delay, capsys, monkeypatch):
+def test_only_the_main_rank_shows_progress(no_delay, capsys, monkeypatch):
     monkeypatch.setenv("RANK", "1")
     with show_progress("Working"):
         time.sleep(0.2)
     assert capsys.readouterr() == ("", "")
 
 
-def test_quick_work_shows_nothing(capsys, monkeypatch):
+def test_quick_work_shows_no_progress(capsys, monkeypatch):
     monkeypatch.setattr(terminal, "PROGRESS_DELAY_SECONDS", 60.0)
     with show_progress("Working"):
         pass
     assert capsys.readouterr() == ("", "")
 
 
-def test_tokenising_shows_its_rows_and_a_cached_load_shows_nothing(
+def test_tokenising_shows_a_row_count_and_loading_from_the_cache_shows_no_progress(
     no_delay, load, capsys, monkeypatch, tmp_path
 ):
     monkeypatch.setenv("PADLESS_CACHE", str(tmp_path / "cache"))
@@ -83,7 +83,7 @@ def test_tokenising_shows_its_rows_and_a_cached_load_shows_nothing(
     assert capsys.readouterr() == ("", "")
 
 
-def test_the_main_rank_shows_the_progress_of_another_ranks_build(no_delay, capsys, monkeypatch, tmp_path):
+def test_the_main_rank_shows_progress_while_another_rank_tokenises(no_delay, capsys, monkeypatch, tmp_path):
     monkeypatch.setenv("PADLESS_CACHE", str(tmp_path))
     started, shown = Event(), Event()
 

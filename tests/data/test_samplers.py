@@ -35,7 +35,7 @@ def test_each_example_comes_once_an_epoch_with_one_short_batch_at_most(config, l
 
 @seeded
 @given(configs, lengths, st.integers(1, 20), st.lists(st.integers(0, 300), min_size=1, max_size=8))
-def test_a_batch_does_not_depend_on_what_was_drawn_before(config, lengths, size, numbers):
+def test_a_batch_does_not_depend_on_which_batches_were_requested_before(config, lengths, size, numbers):
     used = make_sampler(config, lengths, size)
     assert [used.batch(n) for n in numbers] == [make_sampler(config, lengths, size).batch(n) for n in numbers]
 
@@ -53,7 +53,7 @@ def test_sequential_is_file_order():
 
 
 @pytest.mark.parametrize("name", ["shuffled", "bucketed"])
-def test_another_seed_or_epoch_regroups_equal_lengths(name):
+def test_another_seed_or_epoch_batches_examples_of_equal_length_differently(name):
     def groups(seed, number):
         return {
             frozenset(batch) for batch in epoch(make_sampler(SamplerConfig(name, seed), [3] * 64, 8), number)

@@ -23,7 +23,7 @@ HISTORY = "\n\nHuman: q1\n\nAssistant: a1\n\nHuman: q2\n\nAssistant:"
         {"prompt": "Do\n\nthis", "chosen": "Done", "rejected": "No"},
     ],
 )
-def test_every_shape_of_a_reply_gives_the_same_sequence(load, chat, row):
+def test_every_sft_column_format_gives_the_same_tokens(load, chat, row):
     (sequence,) = load([row]).train[0].sequences
     assert prompt_text(chat, sequence) == "<|start|>user\nDo\n\nthis<|end|>\n<|start|>assistant\n"
     assert targets(chat, sequence) == ["Done<|end|>"]
@@ -43,7 +43,7 @@ PAIRS = [
 
 
 @pytest.mark.parametrize("row", PAIRS)
-def test_every_shape_of_a_pair_shares_its_prompt(load, chat, row):
+def test_every_preference_column_format_gives_chosen_and_rejected_the_same_prompt(load, chat, row):
     train = load([row], "pairs").train
     chosen, rejected = train[0].sequences
     prompt = chat.render(turns("q1", "a1", "q2"), generate=True)
@@ -53,20 +53,20 @@ def test_every_shape_of_a_pair_shares_its_prompt(load, chat, row):
 
 
 @pytest.mark.parametrize("row", [*PAIRS, {"messages": turns("q1", "a1", "q2", "yes indeed")}])
-def test_prompts_come_from_replies_and_pairs_with_the_last_reply_as_answer(load, chat, row):
+def test_sft_and_preference_rows_load_as_rl_prompts_with_the_last_reply_as_answer(load, chat, row):
     example = load([row], "prompts").train[0]
     assert (example.prompt, example.row["answer"]) == (turns("q1", "a1", "q2"), "yes indeed")
     assert chat.decode(example.sequences[0].tokens) == chat.render(example.prompt, generate=True)
     assert len(example.sequences[0].response) == 0
 
 
-def test_hh_transcripts_may_diverge_before_their_last_turn_or_end_in_an_empty_reply(load, chat):
+def test_hh_rlhf_pairs_may_diverge_before_their_last_turn_or_end_in_an_empty_reply(load, chat):
     rows = [{"chosen": HISTORY + " a\n\nAssistant: b", "rejected": HISTORY + " "}]
     sides = load(rows, "pairs").train[0].sequences
     assert [targets(chat, side) for side in sides] == [["a\n\nAssistant: b<|end|>"], ["<|end|>"]]
 
 
-def test_a_pair_of_plain_texts_is_split_at_a_word(load, chat):
+def test_the_common_prompt_of_plain_chosen_and_rejected_texts_ends_at_a_word_boundary(load, chat):
     sides = load([{"chosen": "The sky is blue", "rejected": "The sky is black"}], "pairs").train[0].sequences
     assert [prompt_text(chat, side) for side in sides] == ["The sky is"] * 2
     assert [targets(chat, side) for side in sides] == [[" blue<|end|>"], [" black<|end|>"]]
@@ -77,7 +77,7 @@ def test_plain_text_is_supervised_from_its_second_token(load, chat):
     assert (chat.decode(sequence.tokens), sequence.prompt_length) == ("The note<|end|>", 1)
 
 
-def test_named_columns_win_and_the_notes_say_so(load):
+def test_configured_columns_override_the_default_names_and_are_reported(load):
     rows = [{"prompt": "no", "Task Text": "q", "gold": "a", "Level": 3}]
     data = load(rows, "prompts", columns={"prompt": "task_text", "answer": "gold"})
     assert data.train[0].prompt == "q"
@@ -112,6 +112,6 @@ def test_a_prompt_template_can_stand_in_for_the_prompt_column(load, row):
         (r"{prompt} \boxed{answer}", "give away answer"),
     ],
 )
-def test_a_mistaken_prompt_template_is_refused(load, template, message):
+def test_an_invalid_prompt_template_is_refused(load, template, message):
     with pytest.raises(UserError, match=message):
         load([{"prompt": "q", "answer": "a"}], "prompts", prompt_template=template)

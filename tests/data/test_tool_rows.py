@@ -38,13 +38,15 @@ def assert_as_written(chat, data, rows):
     assert [chat.decode(example.sequences[0].tokens) + "\n" for example in data.train] == expected
 
 
-def test_calls_from_jsonl_reach_the_template_unchanged(load, chat):
+def test_tool_calls_from_jsonl_reach_the_chat_template_unchanged(load, chat):
     text = "".join(json.dumps(row).replace("0.5", "0.50") + "\n" for row in UNEVEN)
     assert_as_written(chat, load(text, max_length=999), UNEVEN)
 
 
 @pytest.mark.parametrize("rows", [UNEVEN, [row("f", b=1, a=None)] * 2], ids=["Json feature", "structs"])
-def test_calls_from_datasets_reach_the_template_unchanged(load, chat, rows, tmp_path, monkeypatch):
+def test_tool_calls_from_arrow_datasets_reach_the_chat_template_unchanged(
+    load, chat, rows, tmp_path, monkeypatch
+):
     import datasets
 
     if not hasattr(datasets, "Json"):
@@ -61,7 +63,7 @@ def test_calls_from_datasets_reach_the_template_unchanged(load, chat, rows, tmp_
     assert_as_written(chat, load_data(hub, chat, "replies", 0, 999), rows)
 
 
-def test_keys_that_arrow_adds_are_taken_out(load, chat, tmp_path):
+def test_null_dict_keys_that_arrow_adds_are_removed(load, chat, tmp_path):
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -78,7 +80,7 @@ def test_openais_older_functions_column_becomes_tools(load, chat, key):
     assert_as_written(chat, load([old], max_length=999), [new])
 
 
-def test_a_reward_gets_a_prompts_calls_in_the_key_order_of_stored_fingerprints(load):
+def test_a_stored_prompts_tool_calls_have_arguments_first_to_keep_the_dataset_hash_stable(load):
     prompt = [*row("f", a=1)["messages"], {"role": "tool", "content": "2"}]
     (example,) = load([{"prompt": prompt}], "prompts").train
     assert example.prompt == prompt

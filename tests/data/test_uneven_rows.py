@@ -23,21 +23,21 @@ def tokens(examples):
 
 @pytest.mark.parametrize("kind", ["pairs", "replies", "prompts", "labelled"])
 @pytest.mark.parametrize("bare", [WHOLE, TRANSCRIPTS, TRANSCRIPTS | {"prompt": None}])
-def test_each_pair_has_its_own_prompt_in_any_order(load, chat, bare, kind):
+def test_pairs_with_and_without_a_prompt_column_tokenise_the_same_in_any_row_order(load, chat, bare, kind):
     alone = [tokens(load([row], kind).train)[0] for row in (bare, PAIR)]
     assert "Name a colour." in chat.decode(alone[1][0]) and "Hi" in chat.decode(alone[0][0])
     assert tokens(load([bare, PAIR], kind).train) == alone
     assert tokens(load([PAIR, bare], kind).train) == alone[::-1]
 
 
-def test_a_named_prompt_may_be_missing_from_the_first_pair_but_not_from_mere_replies(load, chat):
+def test_the_prompt_column_may_be_missing_only_where_chosen_and_rejected_are_whole_dialogues(load, chat):
     rows = [WHOLE, {"task": "Why?", "chosen": "So", "rejected": "No"}]
     assert "Why?" in prompt_text(chat, load(rows, "pairs", columns={"prompt": "task"}).train[1].sequences[0])
     with pytest.raises(UserError, match="line 2: The row has no prompt"):
         load([PAIR, {"chosen": "It is teal", "rejected": "It is four"}], "pairs")
 
 
-def test_no_column_is_skipped_because_the_first_row_lacks_it(load):
+def test_a_column_that_the_first_row_lacks_is_never_silently_ignored(load):
     data = load([{"prompt": "a"}, {"prompt": "b", "solution": "2"}], "prompts")
     assert [example.row["answer"] for example in data.train] == [None, "2"]
     rows = [{"prompt": "a", "answer": "1"}, {"prompt": "b", "answer": "2", "completion": "It is 2."}]
@@ -75,7 +75,7 @@ def test_rows_about_an_image_stop_the_run(load, row, message):
     )
 
 
-def test_plain_text_about_an_image_stops_too_and_talk_of_tags_and_files_does_not(load):
+def test_plain_text_that_needs_an_image_raises_but_a_mere_mention_of_a_tag_or_file_does_not(load):
     with pytest.raises(UserError, match="column image holds"):
         load([{"text": "A cat.", "image": "cat.png"}])
     rows = [
@@ -103,7 +103,7 @@ def test_code_markup_and_metadata_are_not_taken_for_pictures(load, row):
     assert len(load([{"prompt": "Sum this up.", "answer": "a"} | row]).train) == 1
 
 
-def test_plain_text_does_not_need_the_image_beside_it(load):
+def test_an_image_column_beside_a_plain_text_column_is_ignored(load):
     assert len(load([{"text": "A photo won.", "image_url": "a.jpg", "images": [None]}]).train) == 1
 
 
@@ -111,7 +111,7 @@ def reply(*parts):
     return to_messages([{"role": "assistant", "content": list(parts)}], "user", "messages")[0]
 
 
-def test_typed_parts_are_read_as_the_fields_that_templates_take():
+def test_content_blocks_are_converted_to_content_reasoning_and_tool_calls():
     call = {"name": "add", "arguments": {"a": 1}}
     expected = to_messages(
         {"role": "assistant", "content": "So.", "reasoning_content": "Hm.", "tool_calls": [call]}, "user", "x"
@@ -135,12 +135,12 @@ def test_typed_parts_are_read_as_the_fields_that_templates_take():
         ([{"type": "text", "text": "x"}, {"type": "reasoning", "text": "y"}], "in the order text, reasoning"),
     ],
 )
-def test_other_parts_are_refused_by_their_own_name(parts, message):
+def test_an_unsupported_content_block_raises_an_error_that_names_its_type(parts, message):
     with pytest.raises(UserError, match=message):
         reply(*parts)
 
 
-def test_a_reply_with_a_loss_weight_of_0_is_context(load, chat):
+def test_a_reply_with_a_loss_weight_of_0_is_masked_from_the_loss(load, chat):
     messages = [turn | {"loss_weight": float(turn["content"] == "d")} for turn in turns(*"abcd")]
     assert targets(chat, load([{"messages": messages}]).train[0].sequences[0]) == ["d<|end|>"]
 
@@ -173,7 +173,7 @@ def logged(messages=None, replies=0, end="done", completion="x"):
     return sample | episode if messages else sample
 
 
-def test_a_logged_episode_trains_on_the_replies_that_were_sampled(load, chat):
+def test_sft_on_a_logged_rl_episode_trains_only_on_the_generated_replies(load, chat):
     rows = [
         logged(completion="single"),
         logged(turns("Go", "left", "Wall.", "right", "You win."), 2),
@@ -192,7 +192,7 @@ def test_a_logged_episode_trains_on_the_replies_that_were_sampled(load, chat):
         load(rows[1:], columns={"prompt": "messages"})
 
 
-def test_a_single_reply_that_was_cut_off_is_dropped(load, chat):
+def test_a_truncated_completion_from_an_rl_log_is_dropped(load, chat):
     rows = [logged(completion="whole"), logged(end="cut_off", completion="and th")]
     assert [targets(chat, each.sequences[0]) for each in load(rows).train] == [["whole<|end|>"]]
     for settings in ({"columns": {"completion": "answer"}}, {"kind": "prompts"}, {"compat_version": 1}):

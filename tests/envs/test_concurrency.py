@@ -49,7 +49,7 @@ def run(code, tool="run"):
 
 
 @pytest.mark.parametrize("meet", [run("barrier.wait(30)"), run("async_barrier.wait()", "wait")])
-def test_episodes_run_at_once_and_each_keeps_its_thread(load, meet):
+def test_episodes_run_concurrently_and_each_keeps_its_thread(load, meet):
     shells = load(SHELL, "tools")
     futures = [shells.step(started(shells), calling(meet, run(QUERY))) for _ in range(8)]
     texts = [[message["content"] for message in future.result(PATIENCE).messages] for future in futures]
@@ -91,7 +91,7 @@ def test_a_tool_timeout_is_returned_to_the_model_and_the_episode_goes_on(load, c
         shells.finish(handle).result(PATIENCE)
 
 
-def test_a_tool_that_needs_the_main_thread_is_told_how_to_get_it(load, capsys):
+def test_the_error_of_a_tool_that_needs_the_main_thread_names_the_setting_for_it(load, capsys):
     call = run("int(signal.signal(signal.SIGALRM, signal.SIG_IGN))")
     threaded, on_main = load(SHELL, "tools"), load(SHELL, "tools", concurrency=1)
     assert all("error" in text for text in results(threaded, started(threaded), call, call))
@@ -109,7 +109,7 @@ def test_a_tool_that_needs_the_main_thread_is_told_how_to_get_it(load, capsys):
         (run("time.sleep(60)", "wait"), r"stuck in wait\(\)"),
     ],
 )
-def test_a_dead_or_stuck_process_fails_every_call(load, monkeypatch, call, message):
+def test_a_dead_or_stuck_subprocess_fails_every_call(load, monkeypatch, call, message):
     shells = load(SHELL, "tools", timeout=0.2)
     handle = started(shells)
     monkeypatch.setattr(client, "STUCK_SECONDS", 0)
@@ -119,18 +119,18 @@ def test_a_dead_or_stuck_process_fails_every_call(load, monkeypatch, call, messa
         started(shells)
 
 
-def test_release_frees_an_instance_on_its_thread(load):
+def test_release_frees_an_environment_object_on_the_thread_that_created_it(load):
     shells = load(SHELL.replace('seen.append("freed")', "gate.set()"), "tools")
     first, second = started(shells), started(shells)
     shells.release([first, first, 99])
     assert results(shells, second, run("gate.wait(30)")) == ["True"]
-    with pytest.raises(EnvironmentFailed, match="released"):
+    with pytest.raises(EnvironmentFailed, match="already been closed"):
         shells.finish(first).result(PATIENCE)
     shells.close()
     shells.release([second])
 
 
-def test_new_episodes_run_after_abandon_and_atexit_handlers_run_on_close(load, capsys):
+def test_new_episodes_run_after_cancelling_all_and_atexit_handlers_run_on_close(load, capsys):
     games = load(
         "\nimport atexit; atexit.register(print, 'bye')"
         "\nclass Game:\n    def reset(self): ...\n    def step(self, reply): return eval(reply)",
@@ -159,7 +159,7 @@ class Environment:
 """
 
 
-def test_a_grader_that_catches_every_exception_cannot_hide_the_main_thread_error(load):
+def test_except_exception_in_user_code_cannot_hide_that_an_alarm_needs_the_main_thread(load):
     threaded, on_main = load(GRADER), load(GRADER, concurrency=1)
     with pytest.raises(EnvironmentFailed, match=r"(?s)main thread.*env\.concurrency=1"):
         say(threaded, started(threaded), "4")

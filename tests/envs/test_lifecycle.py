@@ -57,7 +57,7 @@ def most_alive(log):
     ids=["plain", "async", "main thread"],
 )
 @pytest.mark.parametrize("functions", [[], ["one"]])
-def test_concurrency_bounds_live_instances_and_each_is_closed_after_scoring(
+def test_concurrency_limits_open_environments_and_each_is_closed_after_scoring(
     source, settings, functions, load
 ):
     sessions = load(source, concurrency=4, **settings)
@@ -70,7 +70,9 @@ def test_concurrency_bounds_live_instances_and_each_is_closed_after_scoring(
 
 
 @pytest.mark.parametrize(("concurrency", "together"), [(256, 12), (7, 6), (1, 3)])
-def test_a_batched_reward_gets_as_many_whole_groups_as_concurrency_allows(concurrency, together, load):
+def test_a_batched_reward_gets_all_episodes_of_as_many_prompts_as_concurrency_allows(
+    concurrency, together, load
+):
     sessions = load(PLAIN, concurrency=concurrency)
     _, scores = run_episodes(sessions, [{"number": n} for n in range(4)], samples=3, functions=["batch"])
     assert [score.parts["batch"] for score in scores] == [together * 100 + n // 3 for n in range(12)]
@@ -79,7 +81,7 @@ def test_a_batched_reward_gets_as_many_whole_groups_as_concurrency_allows(concur
 
 @pytest.mark.parametrize("source", [PLAIN, ASYNC], ids=["plain", "async"])
 @pytest.mark.parametrize("method", ["reset", "step", "close"])
-def test_after_an_error_all_instances_are_closed_and_their_slots_are_freed(source, method, load):
+def test_after_an_error_all_environments_are_closed_and_their_concurrency_slots_freed(source, method, load):
     sessions = load(source.replace("self.db.close()", ""), concurrency=3)  # `reset` may not have run
     with pytest.raises(EnvironmentFailed, match=rf"example 1: {method}\(\) .* ZeroDivisionError"):
         run_episodes(sessions, [{}, {f"in_{method}": "1 / 0"}, *[{}] * 6])
@@ -88,7 +90,7 @@ def test_after_an_error_all_instances_are_closed_and_their_slots_are_freed(sourc
     assert log_of(sessions).count("+") == log_of(sessions).count("-")
 
 
-def test_instances_that_are_idle_or_busy_are_closed_at_the_end(load):
+def test_idle_and_busy_environments_are_both_closed_at_shutdown(load):
     sessions = load(PLAIN.replace("self.db.close()", "time.sleep(0.05)"))
     for code in ("time.sleep(600)", "[0 for _ in iter(int, 1) if 0]"):
         sessions.step(started(sessions, in_step=code), Reply(""))
@@ -98,7 +100,7 @@ def test_instances_that_are_idle_or_busy_are_closed_at_the_end(load):
 
 
 @pytest.mark.parametrize("source", [PLAIN, ASYNC], ids=["plain", "async"])
-def test_an_instance_under_construction_is_closed_when_its_constructor_returns(source, load, tmp_path):
+def test_an_environment_under_construction_is_closed_when_its_constructor_returns(source, load, tmp_path):
     wait = "while not os.path.exists(__file__ + '.go'): time.sleep(0.01)"
     sessions = load(source.replace("self.is_open = True", wait).replace("self.db.close()", ""))
     sessions.reset(example(), 0)
@@ -111,12 +113,12 @@ def test_an_instance_under_construction_is_closed_when_its_constructor_returns(s
     assert log_of(sessions) == "+-"
 
 
-def test_the_instance_made_to_inspect_a_factory_is_closed(load):
+def test_the_environment_built_only_to_find_a_factory_functions_class_is_closed(load):
     source = ASYNC.replace("self.db.close()", "self.in_close = '0'") + "Environment = lambda: Session()"
     assert log_of(load(source)) == "+-"
 
 
-def test_close_is_a_tool_only_if_it_takes_an_argument(load):
+def test_a_close_method_is_a_tool_only_if_it_takes_an_argument(load):
     door = '\nclass A:\n    def reset(self): ...\n    def close(self{}):\n        """Shut.\n\n'
     door += '        Args:\n            door: Which.\n        """\n        return "shut"'
     session = load(door.format(""), "tools")
@@ -127,13 +129,13 @@ def test_close_is_a_tool_only_if_it_takes_an_argument(load):
     assert room.release([handle]).result(PATIENCE).done
 
 
-def test_async_instances_hold_no_thread(load):
+def test_async_environments_hold_no_thread(load):
     games = load(ASYNC.replace('return "", 1,', 'return "", threading.active_count(),'), concurrency=300)
     handles = [started(games) for _ in range(300)]
     assert say(games, handles[0], "").reward < 10
 
 
-def test_the_semaphore_grants_in_order_and_a_callback_may_release():
+def test_the_semaphore_is_fifo_and_can_be_released_from_a_callback():
     slots = FutureSemaphore(3)
     first, large, small = slots.acquire(2), slots.acquire(5), slots.acquire(1)
     assert [each.done() for each in (first, large, small)] == [True, False, False]
@@ -147,7 +149,7 @@ def test_the_semaphore_grants_in_order_and_a_callback_may_release():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it is read from /proc")
-def test_the_peak_memory_of_a_worker_is_counted(load):
+def test_the_peak_memory_of_the_environment_subprocess_is_counted(load):
     games = load(PLAIN)
     before = workers_peak_gib()
     started(games, in_reset="b'x' * 2**27")

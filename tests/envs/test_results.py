@@ -106,7 +106,7 @@ def test_a_trl_style_reward_gets_the_list_that_a_tool_returned(load):
     assert score.extra["texts/seen"] == [*codes[:3], "a", "(1,)"]
 
 
-def test_a_tools_errors_are_shown_once_and_the_models_mistakes_are_not_counted(load, capsys):
+def test_a_tools_errors_are_printed_once_and_malformed_calls_do_not_count_as_its_failures(load, capsys):
     shell = load(SHELL, "tools")
     mistakes = [("run", {"cod": "1"}), ("walk", {}), ("run", {}, "Not JSON.")]
     results(shell, started(shell), *[("run", {"code": "fail('no session')"})] * 3, *mistakes)
@@ -116,7 +116,7 @@ def test_a_tools_errors_are_shown_once_and_the_models_mistakes_are_not_counted(l
     assert "run() in" in line and "ValueError: no session" in line
 
 
-def test_a_run_stops_only_after_steps_in_which_no_call_worked():
+def test_a_run_stops_only_after_consecutive_steps_in_which_every_tool_call_failed():
     def stops(*steps, limit=3):
         detector = BrokenToolDetector()
         return [

@@ -65,7 +65,7 @@ def test_tools_without_any_reward_are_refused(load):
         load_rewards(RewardConfig(), environments=tools)
 
 
-def test_a_function_gets_the_episode_and_the_live_instance(load, tmp_path):
+def test_a_reward_function_gets_the_episodes_messages_and_environment_object(load, tmp_path):
     games = load(FILE)
     episodes, rewards = [episode(games, 2), episode(games, 3)], rewards_of(games, "query", "reward")
     scores = rewards(episodes)
@@ -86,7 +86,7 @@ def test_a_function_gets_the_episode_and_the_live_instance(load, tmp_path):
     assert rewards_of(games, path=str(tmp_path / "other/mine.py"))(episodes)[1].parts["file"] == -3
 
 
-def test_trls_functions_get_what_trl_gives_under_tools(load):
+def test_with_tools_a_trl_style_reward_gets_the_same_arguments_as_in_trl(load):
     games = load(FILE)
     played, rewards = episode(games, 2), rewards_of(games, "trl")
     rewritten = replace(played, turns=(TURNS[0], Turn(np.array([1, 2, 9, 4]), [5, 6])))
@@ -100,7 +100,7 @@ def test_trls_functions_get_what_trl_gives_under_tools(load):
     assert (plain.sees_groups, plain.reads_instances) == (True, False)
 
 
-def test_trls_completion_ends_with_a_reply_however_the_episode_ended(load):
+def test_a_trl_style_rewards_completion_always_ends_with_an_assistant_message(load):
     """Otherwise `completion[-1]` could be a tool's result, which would pass for the model's answer."""
     games = load(FILE)
     unanswered = replace(episode(games, 2), messages=[*MESSAGES, {"role": "tool", "content": "42"}])
@@ -109,7 +109,7 @@ def test_trls_completion_ends_with_a_reply_however_the_episode_ended(load):
     assert given == [MESSAGES[1:], [{"role": "assistant", "content": ""}]]
 
 
-def test_ranks_draw_different_tasks_from_the_global_generators_after_a_reward(load, monkeypatch):
+def test_environments_on_different_ranks_get_different_random_numbers_after_a_reward_call(load, monkeypatch):
     games = load(
         "\nimport random, numpy\nclass Game:\n"
         "    def reset(self): return f'{random.random()} {numpy.random.rand()}'\n"

@@ -31,7 +31,7 @@ def right_drawer(row):
     return re.search(rf"The {paper} is in the (\w+) drawer", row["prompt"])[1]
 
 
-def test_only_the_right_drawer_shows_the_city_and_only_the_last_turn_is_rewarded():
+def test_the_toy_drawer_game_shows_the_answer_only_after_a_right_move_and_rewards_the_last_turn():
     for row in GAMES:
         assert row["answer"] not in row["prompt"]
         for colour, held in row["drawers"].items():
@@ -40,7 +40,7 @@ def test_only_the_right_drawer_shows_the_city_and_only_the_last_turn_is_rewarded
             assert reward == (row["answer"] in shown) == (colour == right_drawer(row))
 
 
-def test_naming_two_cities_scores_zero_and_extra_words_score_less():
+def test_the_toy_drawer_game_scores_two_guesses_zero_and_extra_words_less():
     row = GAMES[0]
     colour, cities = right_drawer(row), [held["city"] for held in row["drawers"].values()]
     assert play(row, " or ".join(row["drawers"])) == play(row, "") == [("", 0, True)]
@@ -51,14 +51,14 @@ def test_naming_two_cities_scores_zero_and_extra_words_score_less():
 @pytest.mark.parametrize(
     ("rows", "task"), [(generate_drawers, r"The \w+ is in the \w+ drawer"), (generate_calculator, r"\d+")]
 )
-def test_held_out_tasks_are_the_same_for_every_seed_and_never_trained_on(rows, task):
+def test_held_out_toy_rows_are_the_same_for_every_seed_and_never_trained_on(rows, task):
     (train, held_out), (other, same) = rows("prompts", 3000, 0), rows("prompts", 5, 1)
     assert held_out == same and rows("prompts", 5, 0)[0] != other == rows("prompts", 5, 1)[0]
     trained, tested = ({frozenset(re.findall(task, r["prompt"])) for r in part} for part in (train, held_out))
     assert not trained & tested
 
 
-def test_the_cities_dataset_is_unchanged_so_that_checkpoints_resume():
+def test_the_toy_dataset_cities_is_unchanged_so_that_old_checkpoints_resume():
     assert [source.digest[:12] for source in open_task("cities", "pairs", 120, 0)] == [
         "be3c84461448",
         "7219a49c9f80",
@@ -66,17 +66,17 @@ def test_the_cities_dataset_is_unchanged_so_that_checkpoints_resume():
 
 
 @pytest.mark.parametrize(("name", "kind"), [("drawers", "replies"), ("calculator", "pairs")])
-def test_a_recipe_that_a_task_does_not_suit_is_refused(name, kind):
+def test_a_toy_dataset_is_refused_by_a_recipe_whose_columns_it_lacks(name, kind):
     with pytest.raises(UserError, match=f"env={name}"):
         open_task(name, kind, 4, 0)
 
 
-def test_sft_sees_the_tool_as_rl_does():
+def test_the_calculator_schema_is_the_same_in_sft_data_and_in_rl():
     with closing(Environments(EnvConfig("tools", "builtin:calculator"), None, RunContext())) as environments:
         assert json.dumps(environments.tools) == json.dumps([CALCULATOR_TOOL])
 
 
-def test_the_dialogues_show_what_the_tool_really_returns():
+def test_tool_results_in_the_sft_data_equal_the_calculators_real_output():
     rows = generate_calculator("replies", 40, 0)[0]
     assert sum("tools" in row for row in rows) == 30
     for question, *between, reply in (row["messages"] for row in rows):
@@ -111,7 +111,7 @@ def test_the_calculator_refuses_all_but_arithmetic(text):
 
 @settings(derandomize=True, deadline=None)
 @given(st.text("019.+-*/() e", max_size=12))
-def test_the_calculator_returns_a_short_result_or_its_usage_rule(text):
+def test_the_calculator_returns_a_short_result_or_a_usage_message(text):
     try:
         assert len(calculator(text)) < 25
     except ValueError as error:

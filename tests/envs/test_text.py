@@ -21,7 +21,7 @@ class Game:
 """
 
 
-def test_an_instance_serves_one_episode(load):
+def test_each_episode_gets_its_own_environment_object(load):
     games = load(ECHO)
     first, second = started(games), started(games)
     turns = [say(games, handle, "str(self.turns), 1, False") for handle in (first, first, second)]
@@ -43,7 +43,7 @@ def test_reset_gets_the_row_and_a_seed(load):
     assert given(data_completion="Rome")["completion"] == "Rome"
 
 
-def test_reset_gets_only_what_it_names(load):
+def test_reset_gets_only_the_arguments_in_its_signature(load):
     games = load(
         "\nclass Environment:"
         "\n    async def reset(self, level, /, seed, hint='none'): return f'{level} {seed} {hint}'"

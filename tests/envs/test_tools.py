@@ -62,7 +62,7 @@ def test_schemas_are_those_that_transformers_makes_of_the_functions(load):
     assert results(counters, started(counters), ("run", {"code": "'torch' in sys.modules"})) == ["False"]
 
 
-def test_calls_run_in_order_and_a_reply_without_any_ends_the_episode(load):
+def test_tool_calls_run_in_order_and_a_reply_without_any_ends_the_episode(load):
     counters = load(COUNTER, "tools")
     handle = started(counters)
     outcome = counters.step(handle, calling(("add", {"amount": 3}), ("show", {}), ("add", {}))).result(

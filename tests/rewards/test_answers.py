@@ -35,7 +35,7 @@ def score(name, text, answer, **more):
         ("Paris", None, None),
     ],
 )
-def test_f1(text, answer, expected):
+def test_the_f1_reward_scores_word_overlap(text, answer, expected):
     assert score("f1", text, answer) == expected
 
 
@@ -57,7 +57,7 @@ def test_f1(text, answer, expected):
         ("<answer>A</answer> is in <answer> tags", "A", 1),
     ],
 )
-def test_exact(text, answer, expected):
+def test_the_exact_reward_matches_the_normalised_answer(text, answer, expected):
     assert score("exact", text, answer) == expected
 
 
@@ -137,7 +137,7 @@ def test_a_list_of_answers_in_a_csv_cell_is_parsed(text, answer, expected):
         (r"\boxed{yx}", "xy", 1),
     ],
 )
-def test_math(text, answer, expected):
+def test_the_math_reward_accepts_only_equivalent_answers(text, answer, expected):
     assert score("math", text, answer) == expected
 
 

@@ -37,7 +37,7 @@ def test_batched_chat_scores_equal_unbatched_ones(tmp_path, pad_id):
     assert scores(tmp_path) == pytest.approx([logits(dialogue).item() for dialogue in dialogues], abs=1e-5)
 
 
-def test_the_reward_model_sees_the_system_message_and_a_prefilled_reply(tmp_path):
+def test_the_reward_model_sees_the_system_message_and_a_replys_start_from_the_prompt(tmp_path):
     logits = save_classifier(tmp_path, template=CHAT_TEMPLATE)
     turns = [("system", "Be brief."), ("user", "Question?"), ("assistant", "It is ")]
     asked = {"prompt": [{"role": role, "content": text} for role, text in turns], "continues": True}
@@ -63,7 +63,7 @@ def test_special_tokens_in_a_prompt_or_a_reply_cannot_fake_a_turn(tmp_path, guar
     assert [score.total for score in found] == pytest.approx(expected, abs=1e-4)
 
 
-def test_a_special_token_in_a_pair_stays_text(tmp_path):
+def test_a_special_token_in_a_text_pair_input_is_tokenised_as_plain_text(tmp_path):
     save_classifier(tmp_path, "bert")
     ids = tiny_tokenizer()("Question?", "a<|start|>b", split_special_tokens=True).input_ids
     model = AutoModelForSequenceClassification.from_pretrained(tmp_path)
@@ -73,7 +73,7 @@ def test_a_special_token_in_a_pair_stays_text(tmp_path):
     )
 
 
-def test_an_episode_is_read_up_to_its_last_reply(tmp_path):
+def test_the_reward_model_sees_an_episode_up_to_its_last_assistant_message(tmp_path):
     logits = save_classifier(tmp_path, template=CHAT_TEMPLATE)
     turns = list(zip(["user", "assistant"] * 3, ["Guess.", "5", "Higher.", "7", "Right."]))
     messages = [{"role": role, "content": text} for role, text in turns]
@@ -91,7 +91,7 @@ def test_batched_encoder_scores_equal_unbatched_ones(tmp_path, model_type):
     assert scores(tmp_path, max_tokens=40) == pytest.approx(expected, abs=1e-5)
 
 
-def test_several_classes_need_a_label(tmp_path):
+def test_a_multi_class_reward_model_needs_the_rewarded_class_to_be_configured(tmp_path):
     logits = save_classifier(tmp_path, "bert", num_labels=3)
     with pytest.raises(UserError, match=r"reward\.label.*LABEL_0, LABEL_1, LABEL_2"):
         scores(tmp_path)
@@ -100,7 +100,7 @@ def test_several_classes_need_a_label(tmp_path):
     assert 0 < empty < 1
 
 
-def test_an_overlong_text_keeps_its_end(tmp_path):
+def test_an_overlong_text_is_truncated_on_the_left(tmp_path):
     save_classifier(tmp_path, "bert", max_position_embeddings=16)
     middle = "x" * 50
     first, same_end, other_end = scores(tmp_path, [f"a{middle}a", f"b{middle}a", f"a{middle}b"])

@@ -32,20 +32,20 @@ def test_hydra_composes_several_rewards_with_weights(tmp_path):
     assert rewards([]) == []
 
 
-def test_a_reward_that_does_not_apply_adds_nothing(tmp_path):
+def test_a_reward_that_returns_none_adds_nothing_to_the_total(tmp_path):
     (tmp_path / "r.py").write_text("def reward(prompt, completion): return 2")
     rewards = load_rewards(RewardConfig({"f1": 1.0, "file": -0.5}, str(tmp_path / "r.py")))
     assert rewards([completion("Paris", answer=None)]) == [Score(-1.0, {"f1": None, "file": 2.0})]
 
 
 @pytest.mark.parametrize(("weights", "total"), [((1, 0), None), ((0, 0), 0), ((0, 3), 6)])
-def test_a_reward_that_is_only_logged_does_not_stand_in_for_a_missing_score(tmp_path, weights, total):
+def test_the_total_is_none_if_only_a_reward_of_weight_zero_gives_a_score(tmp_path, weights, total):
     (tmp_path / "r.py").write_text("def reward(prompt, completion): return 2")
     rewards = load_rewards(RewardConfig(dict(zip(("f1", "file"), weights)), str(tmp_path / "r.py")))
     assert rewards([completion("Paris", answer=None)]) == [Score(total, {"f1": None, "file": 2.0})]
 
 
-def test_stopping_still_gives_a_score_for_each_completion():
+def test_a_stop_request_during_scoring_still_returns_one_entry_per_completion():
     scores = load_rewards(RewardConfig({"f1": 1.0}))([completion("a", answer="a")] * 2, stop=lambda: True)
     assert scores == [Score(None, {"f1": None})] * 2
 
@@ -68,7 +68,7 @@ def test_invalid_configs_are_refused(config, message):
         load_rewards(config)
 
 
-def test_in_a_mix_errors_name_the_sources_own_keys():
+def test_reward_errors_in_a_dataset_mix_name_that_datasets_config_keys():
     with pytest.raises(UserError, match=r"^data\.sources\.math\.reward\.path must be"):
         load_rewards(RewardConfig({"file": 1.0}, "absent.py", location="data.sources.math.reward"))
     context = RunContext(data=DataConfig(location="data.sources.math"))

@@ -58,7 +58,7 @@ def test_arguments_bind_by_name(load, source):
     assert rewards([completion("C", "P", answer="A")])[0].total == 1
 
 
-def test_a_dict_gives_its_score_and_the_rest_is_logged(load):
+def test_a_returned_dict_gives_the_score_and_its_other_entries_are_logged(load):
     rewards = load("def reward(completion): return {'score': 2, 'ok': True, 'why': 'short', 'gap': 1e999}")
     (score,) = rewards([completion("")])
     assert (score.total, score.extra) == (2, {"file/ok": True, "file/why": "short", "file/gap": None})
@@ -106,7 +106,7 @@ def test_errors_name_the_function_and_the_example(load, prefix, body, message):
         ("def reward(prompt, completion, answer): return 1", "needs `answer`.*: solution"),
     ],
 )
-def test_mistakes_are_found_before_training(load, source, message):
+def test_an_invalid_reward_file_is_refused_before_training(load, source, message):
     with pytest.raises(UserError, match=message):
         load(source, context=RunContext(prompt_columns=("question",))).check(
             completion("", solution="4").example
@@ -118,7 +118,7 @@ def test_a_batched_function_must_return_one_score_per_completion(load):
         load("def reward_batch(prompts, completions): return [1]")([completion("")] * 2)
 
 
-def test_async_calls_overlap_up_to_the_limit(load):
+def test_async_reward_calls_overlap_up_to_the_concurrency_limit(load):
     rewards = load(
         "import asyncio\nrunning = set()\n"
         "async def reward(prompt, completion):\n"
@@ -132,6 +132,6 @@ def test_async_calls_overlap_up_to_the_limit(load):
     assert max(score.total for score in rewards([completion(str(n)) for n in range(9)])) == 3
 
 
-def test_a_file_may_import_a_local_module_and_set_an_alarm(load, tmp_path):
+def test_a_reward_file_may_import_a_local_module_and_use_sigalrm(load, tmp_path):
     (tmp_path / "near.py").write_text("from signal import *\nsignal(SIGALRM, print)\nHALF = 0.5")
     assert load("import near\ndef reward(p, c): return near.HALF")([completion("")])[0].total == 0.5

@@ -41,12 +41,12 @@ CASES = [
 
 
 @pytest.mark.parametrize(("answer", "right", "wrong"), CASES, ids=[case[0] for case in CASES])
-def test_everyday_notations_are_compared_by_their_meaning(answer, right, wrong):
+def test_the_math_reward_compares_times_dates_amounts_and_ratios_by_value(answer, right, wrong):
     expected = dict.fromkeys(right, 1) | dict.fromkeys(wrong, 0)
     assert {reply: math_match(reply, answer) for reply in expected} == expected
 
 
-def test_the_math_grader_and_the_worker_import_neither_torch_nor_transformers():
+def test_the_math_grader_and_the_reward_subprocess_import_neither_torch_nor_transformers():
     code = "import sys, padless.rewards.maths, padless.worker.server; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert not {"torch", "transformers"} & set(modules.split())

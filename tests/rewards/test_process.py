@@ -39,13 +39,13 @@ def test_a_slow_function_times_out(load, source):
 
 
 @pytest.mark.parametrize("source", SLOW)
-def test_a_stop_interrupts_a_slow_call(load, source):
+def test_a_stop_request_interrupts_a_slow_reward_call(load, source):
     rewards, start = load(source), time.monotonic()
     assert len(rewards([completion("")] * 3, stop=lambda: time.monotonic() > start + 0.05)) == 3
     assert time.monotonic() - start < 10
 
 
-def test_state_is_kept_prints_are_shown_and_torch_is_not_imported(load, capsys):
+def test_the_reward_subprocess_keeps_globals_forwards_prints_and_does_not_import_torch(load, capsys):
     rewards = load(
         "import atexit\natexit.register(print, 'bye')\nseen = []\n"
         "def reward(p, c): seen.append(c); print(c); return len(seen) + 10 * ('torch' in sys.modules)"
@@ -55,7 +55,7 @@ def test_state_is_kept_prints_are_shown_and_torch_is_not_imported(load, capsys):
     assert capsys.readouterr().out == "a\né\nbye\n"
 
 
-def test_random_numbers_follow_the_trainer_and_any_kind_of_number_is_a_float(load):
+def test_a_reward_uses_the_trainers_rng_state_and_may_return_numpy_or_torch_scalars(load):
     rewards = load(
         "def reward_batch(completions):\n"
         "    import random, numpy, torch\n"
@@ -73,7 +73,7 @@ def test_random_numbers_follow_the_trainer_and_any_kind_of_number_is_a_float(loa
 @pytest.mark.parametrize(
     ("method", "file"), [("fork", "mine.py"), ("spawn", "mine.py"), ("spawn", "math.py")]
 )
-def test_a_reward_may_use_processes(load, method, file):
+def test_a_reward_may_use_multiprocessing(load, method, file):
     rewards = load(
         "import multiprocessing\n"
         "def size(text): return len(text)\n"

@@ -76,11 +76,13 @@ def test_rewards_read_the_reply_without_reasoning_or_template_markers(score, tem
         ("gptoss", "<|channel|>analysis<|message|>Let me see.", " Lima", 0),
     ],
 )
-def test_a_prefilled_turn_may_leave_the_reasoning_open(score, template, begun, text, expected):
+def test_a_think_tag_opened_in_the_prompts_assistant_turn_makes_the_completion_reasoning(
+    score, template, begun, text, expected
+):
     assert score("exact", template, text, "Lima", "Where? Use <think> if need be.", begun) == expected
 
 
-def test_math_does_not_credit_the_reasoning(score):
+def test_the_math_reward_ignores_an_answer_inside_the_reasoning(score):
     assert score("math", "gptoss", HARMONY.format(r"maybe \boxed{18}", "It is 17."), "18") == 0
     assert score("math", "gptoss", HARMONY.format(r"maybe \boxed{18}", "It is 17."), "17") == 1
 
@@ -97,7 +99,7 @@ def test_unfinished_reasoning_gives_an_empty_reply(score, template, text):
     assert score("f1", template, text, "Lima") == 0
 
 
-def test_the_last_turn_is_read_against_its_own_prompt(model_folder):
+def test_only_the_last_turns_prompt_decides_whether_an_episodes_reply_starts_in_reasoning(model_folder):
     tokenizer = AutoTokenizer.from_pretrained(model_folder)
     rewards = load_rewards(RewardConfig({"exact": 1.0}), context=RunContext(Template(tokenizer, "qwen3")))
     closed, left_open = (Turn(np.array(tokenizer.encode(text)), []) for text in ("Where?", "Where? <think>"))

@@ -22,7 +22,7 @@ def digest(folder):
 
 
 @pytest.mark.parametrize("edited", FILES)
-def test_the_digest_follows_the_code_that_the_file_imports(tmp_path, edited):
+def test_a_reward_files_hash_changes_with_the_local_modules_that_it_imports(tmp_path, edited):
     for name, source in FILES.items():
         (tmp_path / "a" / name).parent.mkdir(exist_ok=True)
         (tmp_path / "a" / name).write_text(source)

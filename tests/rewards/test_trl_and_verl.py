@@ -31,7 +31,7 @@ def test_trls_own_rewards_run_unchanged(load):
     assert wrong.extra["accuracy_reward/answer_parsed"] == "[5, '5']"
 
 
-def test_a_listed_function_gets_what_trl_gives(load, model_folder):
+def test_a_function_named_in_reward_functions_gets_the_same_arguments_as_in_trl(load, model_folder):
     tokenizer = AutoTokenizer.from_pretrained(model_folder)
     ids = tokenizer.encode("<think>a</think>b" + tokenizer.eos_token, add_special_tokens=False)
     context = RunContext(SimpleNamespace(tokenizer=tokenizer), ("level", "other"), steps=8, steps_per_epoch=4)
@@ -82,7 +82,7 @@ def test_verls_compute_score_runs_unchanged(load, functions):
         rewards.check(completion("4").example)
 
 
-def test_in_a_trl_style_function_completion_is_the_dataset_column(load):
+def test_a_trl_style_rewards_singular_completion_argument_is_the_dataset_column(load):
     rewards = load(
         "def f(completions, completion): return [completions + completion == ['a', 'b']]", functions=["f"]
     )
@@ -91,7 +91,7 @@ def test_in_a_trl_style_function_completion_is_the_dataset_column(load):
         rewards.check(completion("a").example)
 
 
-def test_listed_reward_and_reward_batch_functions_get_text(load):
+def test_functions_named_reward_or_reward_batch_get_text_even_if_listed_like_trl_functions(load):
     rewards = load(
         "def reward(prompt, completion): return completion == 'a'\n"
         "def reward_batch(prompts, completions): return [completions == ['a']]",
@@ -127,7 +127,7 @@ def hinted(completion_ids, hint, **kwargs):
 """
 
 
-def test_a_run_logs_each_function(lab, tmp_path):
+def test_a_run_logs_each_reward_functions_score_separately(lab, tmp_path):
     (tmp_path / "mine.py").write_text(FUNCTIONS)
     rows = [{"problem": ASKED, "answer": "4"}, {"problem": ASKED, "answer": "5", "hint": "five"}]
     path = write_rows(tmp_path / "rows.jsonl", rows)
