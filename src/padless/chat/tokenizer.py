@@ -44,7 +44,7 @@ def find_common_prefix(first: str, second: str) -> str:
 class ChatTokenizer:
     """A transformers tokenizer with its chat template, and the tokens with which that template ends a reply.
 
-    Templates do not declare how a turn ends, so this is found out by rendering short probe dialogues.
+    Templates do not declare how a turn ends, so this is found out by rendering short dummy dialogues.
 
     Attributes:
         bos: the BOS token if the tokenizer adds one to a text, else "".

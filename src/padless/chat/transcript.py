@@ -150,7 +150,7 @@ class Transcript:
         return self._prompt.ids
 
     def add_reply(self, ids: list[int], ended: bool) -> Reply:
-        """Add and parse a reply's sampled ids, terminator included. `ended` is false if it was cut off."""
+        """Add and parse a reply's sampled ids, with any stop token. `ended` is false if it was cut off."""
         self.prompt()
         chat = self._chat
         terminator = chat.decode(ids[-1:]) if ended and ids and ids[-1] in chat.stop_ids else ""

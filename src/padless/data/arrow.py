@@ -72,7 +72,7 @@ def _wrap_dataset(name: str, dataset: Any, split: str) -> RowSource:
     def read(on_progress: FractionCallback) -> NumberedRows:
         return _iter_rows(dataset.with_format("arrow").iter(BATCH_ROWS), len(dataset), on_progress)
 
-    # The split is in the digest because a slice such as `train[:100]` has the same files as `train`.
+    # The split is in the cache key because a slice such as `train[:100]` has the same files as `train`.
     digest = digest_files(Path(file["filename"]) for file in dataset.cache_files) + split
     return RowSource(name, digest, read, "row")
 

@@ -138,8 +138,8 @@ class Examples:
     Attributes:
         lengths: the number of tokens in each example's longest sequence, by which samplers sort.
         dropped_lengths: the lengths of the rows that were dropped as too long.
-        fingerprint: a hash of the content, which a resume compares with the checkpoint's.
-        metadata: the number of rows read, the columns used, the dropped rows and remarks for the summary.
+        fingerprint: a hash of the content, which must match the checkpoint's when a run resumes.
+        metadata: the number of rows read, the columns used, the dropped rows and notes to print at start-up.
     """
 
     def __init__(self, folder: Path | None = None) -> None:
@@ -279,6 +279,6 @@ class _ProgressFile:
 
 @cache
 def _digest_code() -> str:
-    """Hash the source of `data/` and `chat/`, so that an edit or an upgrade never reuses stale tokens."""
+    """Hash the code of `data/` and `chat/`, so that an edit or an upgrade never reuses stale tokens."""
     package = Path(__file__).parents[1]
     return digest_files(sorted([*package.glob("data/*.py"), *package.glob("chat/*.py")]))

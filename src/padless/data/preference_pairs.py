@@ -10,7 +10,7 @@ from padless.data.rows import Row
 from padless.errors import UserError
 
 NO_SHARED_PROMPT = "where chosen and rejected share no prompt"  # a reason for dropping a row
-# HH-RLHF gives each side as one string, with "\n\nHuman:" and "\n\nAssistant:" before the turns.
+# HH-RLHF gives each dialogue as one string, with "\n\nHuman:" and "\n\nAssistant:" before the turns.
 _HH_SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")
 _HH_ASSISTANT = "\n\nAssistant:"
 

@@ -93,7 +93,7 @@ class ServerSupervisor:
     def _run_once(self) -> None:
         command = build_watchdog_command(self._argv, lifeline=0, grace=SECONDS_TO_EXIT, is_server=True)
         with self._log.open("ab") as log:
-            guard = subprocess.Popen(
+            watchdog = subprocess.Popen(
                 command,
                 env=self._environment,
                 stdin=subprocess.PIPE,
@@ -101,13 +101,13 @@ class ServerSupervisor:
                 stderr=log,
                 start_new_session=True,  # Ctrl-C is for the run, which may need the server to finish its step
             )
-        with guard:  # on exit this closes the guard's stdin, which is its lifeline, and waits
-            while guard.poll() is None and not self._closing.wait(POLL_SECONDS):
+        with watchdog:  # on exit this closes the watchdog's stdin, which is its lifeline, and waits
+            while watchdog.poll() is None and not self._closing.wait(POLL_SECONDS):
                 self._was_healthy = self._was_healthy or self._is_healthy()
-        if guard.returncode < 0:  # the guard itself was killed, and has left the server in its session
+        if watchdog.returncode < 0:  # the watchdog itself was killed, and has left the server in its session
             for pid in psutil.pids():
                 with suppress(ProcessLookupError, PermissionError):
-                    if os.getsid(pid) == guard.pid:
+                    if os.getsid(pid) == watchdog.pid:
                         os.kill(pid, signal.SIGKILL)
 
     def _is_healthy(self) -> bool:

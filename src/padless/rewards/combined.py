@@ -96,7 +96,7 @@ class Rewards:
                 completion.early_scores[name] = score
 
     def close(self) -> None:
-        """End the rewards' worker processes, and any processes that those started."""
+        """End the rewards' subprocesses, and any processes that those started."""
         for name, reward in self.rewards.items():
             if isinstance(reward, FileReward):
                 reward.file.close()

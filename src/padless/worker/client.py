@@ -66,11 +66,11 @@ class WorkerProcess:
         return self._peak_bytes
 
     def status(self) -> int | None:
-        """Return the exit status, or None while the worker runs."""
+        """Return the exit status, or None while the subprocess runs."""
         return self._process.poll()
 
     def end(self, kill: bool) -> None:
-        """Kill the worker and its descendants. Unless `kill`, first give it time to exit by itself."""
+        """Kill the subprocess and its descendants. Unless `kill`, first give it time to exit by itself."""
         _RUNNING.discard(self)
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(0 if kill else EXIT_SECONDS)
@@ -239,7 +239,7 @@ class Worker:
             self.submit(("wait_until_closed", seconds or math.inf), "close", None)[0].result(seconds)
 
     def close(self, kill: bool = False) -> None:
-        """End the worker and all processes that it started. `kill` gives user code no time to clean up."""
+        """End the subprocess and all of its descendants. `kill` gives user code no time to clean up."""
         if self._closing.acquire(blocking=False):
             self._notify("shutdown")
             self._end_reason = self._end_reason or "the worker process has been closed"
@@ -288,7 +288,7 @@ class Worker:
             call.resolve(content)
 
     def _watch(self) -> None:
-        """Check timeouts until the worker ends, and then fail the calls that are still pending."""
+        """Check timeouts until the subprocess ends, and then fail the calls that are still pending."""
         while self._end_reason is None:
             exit_status, before = self._process.status(), time.monotonic()
             time.sleep(TICK_SECONDS)  # if the worker has exited, its last events are read meanwhile
@@ -323,7 +323,7 @@ class Worker:
             call.resolve(WorkerEnded(ErrorInfo(reason)))
 
     def _diagnose(self, exit_status: int | None) -> str | None:
-        """Return an explanation if the worker has exited or is stuck, and None if it is healthy."""
+        """Return an explanation if the subprocess has exited or is stuck, and None if it is healthy."""
         if exit_status is None and not self._is_stuck():
             return None
         running = ", ".join(sorted({f"{call.name}()" for call in self._pending.values() if call.started}))
