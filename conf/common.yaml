@@ -15,7 +15,7 @@ defaults:
   - logger: local
 
 data:
-  # vLLM's context must be this long, so it is lower there for the built-in environments' short episodes.
+  # A vLLM server's context must hold this many tokens, so the toy environments use a lower value with vLLM.
   max_length: ${default:4096,{cities:2048,drawers:${by_engine:4096,1024},calculator:${by_engine:4096,1024}}}
 rollout:
   max_new_tokens: ${default:1024,{cities:8,drawers:14,calculator:32}}

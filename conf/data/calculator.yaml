@@ -1,5 +1,5 @@
 # @package _global_
-# A built-in task of arithmetic word problems, generated from `seed`. For SFT, its dialogues call the
+# A built-in toy dataset of arithmetic word problems, generated from `seed`. For SFT, its dialogues call a
 # calculator tool.
 defaults:
   - override /reward: math

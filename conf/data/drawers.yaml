@@ -1,2 +1,2 @@
-# The built-in games that `env=drawers` plays, generated from `seed`.
+# A built-in toy dataset, generated from `seed`: the prompts of the two-turn game `env=drawers`.
 source: drawers

@@ -1,2 +1,2 @@
-# `data.size` rows with an empty prompt, for an environment whose `reset` returns the task.
+# No dataset: the environment's `reset` method writes each prompt. An epoch has `data.size` of them.
 source: env

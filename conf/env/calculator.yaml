@@ -1,6 +1,6 @@
 # @package _global_
-# A built-in calculator tool for word problems. `padless sft data=calculator` teaches a small model to call
-# it.
+# A built-in toy environment: a calculator tool for word problems. `padless sft data=calculator` teaches a
+# small model to call it.
 defaults:
   - override /data: calculator
 

@@ -1,6 +1,6 @@
 # @package _global_
 # Your own multi-turn game. Set `env.path` to a file whose class `Environment` has `reset(**row)` and
-# `step(reply)`. Unless you choose other data, `reset` returns each task.
+# `step(reply)`. Unless you choose a dataset, `reset` returns each episode's prompt.
 defaults:
   - override /data: env
 

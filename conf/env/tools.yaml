@@ -1,6 +1,6 @@
 # @package _global_
 # Your own tools. Set `env.path` to a file with `tools = [functions]`, or with a class `Environment` as in
-# TRL. Unless you choose other data, `reset` returns each task.
+# TRL. Unless you choose a dataset, its `reset` returns each episode's prompt.
 defaults:
   - override /data: env
 

@@ -1,6 +1,6 @@
 # @package _global_
-# For grpo.py: LoRA on the built-in task. There is no KL term, so groups that are already solved are skipped
-# in the update.
+# For grpo.py: LoRA on the toy dataset `data=cities`. There is no KL term, so the update skips prompts whose
+# completions all got the same reward.
 defaults:
   - override /lora: default
 

@@ -1,6 +1,6 @@
 # @package _global_
-# For grpo.py: Qwen3-0.6B learns grade-school maths with GSPO. It is meant for one GPU, and has not been run
-# on one.
+# For grpo.py: Qwen3-0.6B learns grade-school maths with GSPO. It is meant for one GPU, but has not been
+# tested on a GPU.
 defaults:
   - override /model: qwen3_0.6b
   - override /loss: gspo

@@ -1,5 +1,5 @@
 # @package _global_
-# For ppo.py: LoRA on both the policy and the critic, on the built-in task.
+# For ppo.py: LoRA on both the policy and the critic, on the toy dataset `data=cities`.
 defaults:
   - override /lora: default
 

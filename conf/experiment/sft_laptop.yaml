@@ -1,5 +1,5 @@
 # @package _global_
-# For sft.py: LoRA on the built-in task, which needs little memory.
+# For sft.py: LoRA on the toy dataset `data=cities`, which needs little memory.
 defaults:
   - override /lora: default
 

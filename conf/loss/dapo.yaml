@@ -1,5 +1,5 @@
-# For grpo.py: DAPO (arXiv 2503.14476) has a token mean, a higher upper clip, resampling of groups with equal
-# rewards and a length penalty.
+# For grpo.py: DAPO (arXiv 2503.14476) averages over tokens, raises the upper clip, resamples groups with
+# equal rewards and penalises long completions.
 ratio: token
 clip_low: 0.2
 clip_high: 0.28

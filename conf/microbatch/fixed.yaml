@@ -1,3 +1,3 @@
-# A fixed number of sequences, or pairs, in each microbatch.
+# A fixed number of sequences, or preference pairs, in each microbatch.
 name: fixed
 size: 8  # sequences, or pairs

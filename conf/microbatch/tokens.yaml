@@ -1,3 +1,3 @@
-# Fill each microbatch up to a budget of tokens.
+# Fill each microbatch with up to `microbatch.max_tokens` tokens.
 name: tokens
 max_tokens: null  # null picks a budget that suits the device

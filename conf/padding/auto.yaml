@@ -1,2 +1,3 @@
-# The fastest layout for which the loaded model passes a self-check.
+# Choose the fastest of the other `padding=` options that gives correct outputs for the model in a test at
+# start-up.
 name: auto

@@ -1,4 +1,5 @@
-# `f1` on `data=cities` and, except in distillation, under `eval_only`. On other data it is no reward, so GRPO
-# and PPO need you to choose one. With an environment it adds nothing to the environment's reward.
+# The default. It means `reward=f1` with `data=cities`, and also with `eval_only=true` outside distillation.
+# Otherwise it means no reward, so GRPO and PPO need you to choose one, unless an environment gives the
+# reward.
 weights:
   f1: ${default:null,{cities:1.0}}

@@ -1,2 +1,2 @@
-# No reward besides the environment's.
+# No reward, except for any that the environment gives.
 weights: {}

@@ -40,7 +40,7 @@ def main() -> None:
     recipes = sorted(file.stem for file in bundled("recipes").glob("*.py"))
     try:
         if sys.argv[1:2] and sys.argv[1] in recipes:
-            # Hydra reads the rest of the line itself.
+            # A recipe's arguments bypass argparse, because Hydra parses them.
             script = recipe_file(sys.argv[1])
             command_line = CommandLine.parse(str(script), sys.argv[2:])
             if command_line.wants_help:  # answered without importing the recipe, and with it torch
@@ -190,7 +190,7 @@ def _add_export_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _summarise_recipe(name: str) -> str:
-    """Return the first sentence of a recipe's docstring, without citations. Importing it would be slow."""
+    """Return the first sentence of a recipe's docstring, read without the slow import of its file."""
     docstring = ast.get_docstring(ast.parse(recipe_file(name).read_bytes())) or name
     opening = re.sub(r" \(.*?\)", "", " ".join(docstring.split("\n\n")[0].split()))
     sentence = re.split(r"\.(?: |$)", opening)[0].replace("%", "%%")
@@ -202,7 +202,7 @@ def _run(arguments: argparse.Namespace, vllm_flags: list[str]) -> None:
     match arguments.command:
         case "launch" if arguments.vllm_gpus is None:
             if vllm_flags or arguments.vllm or arguments.vllm_flags or arguments.vllm_log:
-                raise UserError("Options and flags for vLLM need --vllm-gpus.")
+                raise UserError("--vllm, --vllm-flags, --vllm-log and flags after `--` need --vllm-gpus.")
             from padless.launch.torchrun import launch
 
             launch(arguments)

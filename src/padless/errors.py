@@ -10,7 +10,7 @@ class Diverged(UserError):
 
 
 class UnsuitableDefault(UserError):
-    """A default setting does not suit the model. A resume would keep that value, so the run must restart."""
+    """A default setting does not suit the model. A resume would keep the default, so a new run is needed."""
 
 
 class NoSignal(UserError):

@@ -17,7 +17,7 @@ from padless.errors import LogWriteError
 PROGRESS_DELAY_SECONDS = 1.5  # work that ends sooner shows nothing
 PROGRESS_LINE_SECONDS = 10.0  # between plain lines, where there is no terminal for a bar
 ProgressStatus = Callable[[], tuple[float | None, str]]
-# Control characters other than tab and newline, and the marks that reorder a line.
+# Control characters other than tab and newline, Unicode's text-direction marks, and lone surrogates.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -117,7 +117,7 @@ def _draw_progress(description: str, status: ProgressStatus, done: threading.Eve
     output = console(stderr=True)
     with suppress(OSError):  # a closed stderr must not disturb the work
         if output.is_terminal and not output.is_dumb_terminal:
-            # No redirection: swapping sys.stdout from this thread would race with the block's own swaps.
+            # rich must not replace sys.stdout from this thread, since the main thread may be doing so too.
             with Live(
                 console=output,
                 get_renderable=render_bar,

@@ -100,7 +100,7 @@ def test_a_dataset_keeps_its_order_selection_format_and_transform():
 @pytest.mark.parametrize(
     "values", [["seven", 7], [7, "seven"], [[1], "a"], [{"a": 1}, {"a": "b"}], [2**70, 1]]
 )
-def test_a_dataframe_column_of_mixed_types_is_named(values):
+def test_a_dataframe_column_of_mixed_types_raises_an_error_that_names_it(values):
     with pytest.raises(UserError, match="The column answer of eval_dataset cannot be stored as one type"):
         data_overrides(None, pd.DataFrame({"prompt": ["a", "b"], "answer": values}), set())
 
@@ -110,7 +110,7 @@ def test_two_dataframe_columns_of_one_name_are_refused():
         data_overrides(pd.DataFrame([["a", "b"]], columns=["prompt", "prompt"]), None, set())
 
 
-def test_sources_and_evaluation_sets_may_be_in_memory():
+def test_mixed_datasets_and_eval_sets_may_be_in_memory():
     sources = {"a": {"path": ROWS[:2], "weight": 2}, "b": {"path": datasets.Dataset.from_list(ROWS[2:])}}
     arguments = build_arguments({"data": "mix", "data.sources": sources}, eval_dataset={"c": ROWS[:1]})
     cfg = resolve(arguments)
@@ -134,7 +134,7 @@ def test_rewards_are_named_weighed_and_added_to_a_built_in_one():
     assert [loaded[name]("abc") for name in reward.functions] == [True, False, 0.5]
 
 
-def test_a_staged_reward_keeps_its_path_until_its_code_changes(tmp_path, monkeypatch):
+def test_a_pickled_rewards_path_changes_only_when_its_code_does(tmp_path, monkeypatch):
     def stage_path(source, cell="<cell 1>"):
         exec(compile(source, cell, "exec"), notebook := {"__name__": "__main__"})
         return find_value("reward.path", build_arguments({}, rewards=notebook["rewards"]))
@@ -172,7 +172,7 @@ def test_a_staged_reward_keeps_its_path_until_its_code_changes(tmp_path, monkeyp
         ({"eval_dataset": [{}, {"a": b""}]}, r"eval_dataset\[1\] cannot be written"),
         ({"rewards": ["math"]}, "takes callables"),
         ({"rewards": [len], "reward_weights": [1, 2]}, "2 reward_weights for 1"),
-        ({"rewards": partial(len, threading.Lock())}, "cannot be sent there.*lock"),
+        ({"rewards": partial(len, threading.Lock())}, "cannot be pickled.*lock"),
     ],
 )
 def test_invalid_arguments_raise_a_user_error(call, message):

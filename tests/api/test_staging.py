@@ -32,7 +32,7 @@ def files_with_key(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("ending", ["", "sys.exit(2)"])
-def test_nothing_is_left_however_the_run_ends(ending, files_with_key, tmp_path, capsys):
+def test_temporary_files_are_removed_however_the_run_ends(ending, files_with_key, tmp_path, capsys):
     (tmp_path / "recipe.py").write_text(RECIPE + ending)
     with suppress(padless.RunFailed):
         padless.train(tmp_path / "recipe.py", **GIVEN)
@@ -40,7 +40,7 @@ def test_nothing_is_left_however_the_run_ends(ending, files_with_key, tmp_path, 
     assert not list((tmp_path / "cache/python").iterdir())
 
 
-def test_calls_at_the_same_time_share_the_files_until_the_last_ends(files_with_key):
+def test_concurrent_calls_share_temporary_files_until_the_last_ends(files_with_key):
     with staging_scope():
         first = build_arguments({}, **GIVEN)
         with staging_scope():
@@ -49,7 +49,7 @@ def test_calls_at_the_same_time_share_the_files_until_the_last_ends(files_with_k
     assert not files_with_key()
 
 
-def test_nothing_is_left_when_the_caller_is_killed(files_with_key, tmp_path):
+def test_temporary_files_are_removed_when_the_caller_is_killed(files_with_key, tmp_path):
     (tmp_path / "recipe.py").write_text(
         f"import os, sys\nprint({KEY!r} in open(sys.argv[-1].split('=')[1]).read(), file=open('seen', 'w'))\n"
         "os.kill(os.getppid(), 9)"

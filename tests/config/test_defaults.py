@@ -75,12 +75,12 @@ def test_overrides_resolve_to_the_expected_defaults(recipe, overrides, expected)
 
 
 @pytest.mark.parametrize(("to", "limit"), [("env=drawers", 99), ("data=cities", 8), ("env=text", 1024)])
-def test_a_branch_keeps_a_tasks_values_only_on_that_task(to, limit):
+def test_a_toy_datasets_stored_defaults_are_dropped_when_the_dataset_changes(to, limit):
     stored = {"data": {"source": "drawers"}, "rollout": {"max_new_tokens": 99}}
     assert resolved("grpo", to, stored)["rollout"]["max_new_tokens"] == limit
 
 
-def test_a_resume_keeps_the_checkpoints_defaults_except_those_that_follow_the_engine():
+def test_a_resume_keeps_the_checkpoints_defaults_except_those_that_depend_on_the_engine():
     stored = resolved("grpo", "env=tools", stored={})
     stored["optimizer"]["lr"] = 7e-7
     del stored["rollout"]["forfeit"]  # as in a checkpoint that predates the key

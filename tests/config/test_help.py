@@ -20,13 +20,13 @@ def help_page(recipe, *arguments):
     return format_help(recipe, CommandLine.parse("recipe.py", [*arguments, "--help"]))
 
 
-def test_the_reference_is_up_to_date():
+def test_the_generated_keys_md_is_up_to_date():
     stored = (ROOT / "docs/reference/keys.md").read_text(encoding="utf-8")
     assert stored == format_reference() + "\n", "Run: python -m padless.launch.help > docs/reference/keys.md"
 
 
 @pytest.mark.parametrize("name", list_bundled_recipes())
-def test_the_page_is_the_same_whether_the_recipe_is_imported_or_only_parsed(name):
+def test_help_is_the_same_whether_the_recipe_is_imported_or_only_parsed(name):
     imported, parsed = load_recipe(name), read_bundled_schema(name)
     assert list(iter_keys(parsed.schema)) == list(iter_keys(imported.schema))
     assert (parsed.config_name, parsed.from_rewards) == (imported.config_name, imported.from_rewards)
@@ -52,18 +52,18 @@ def test_help_imports_no_torch():
         ("-m seed=1,2 loss=dapo", "loss=dapo loss.clip_high=0.28"),
     ],
 )
-def test_the_page_shows_the_values_of_this_command(arguments, shown):
+def test_help_shows_values_with_the_given_overrides_applied(arguments, shown):
     assert set(shown.split()) <= set(help_page(read_bundled_schema("grpo"), *arguments.split()).split())
 
 
-def test_the_page_shows_no_environment_variable(monkeypatch):
+def test_help_does_not_reveal_environment_variables(monkeypatch):
     monkeypatch.setenv("PROMPT", "hunter22")
     overrides = ["data.system_prompt=${oc.env:PROMPT}", "logger.run_name=${data.system_prompt}"]
     page = help_page(read_bundled_schema("sft"), *overrides)
     assert "hunter22" not in page and "data.system_prompt=${oc.env:PROMPT}" in page
 
 
-def test_a_copied_recipe_shows_the_same_page_with_its_own_keys_and_options(tmp_path):
+def test_a_copied_recipes_help_includes_its_own_keys_and_options(tmp_path):
     copy = Path(shutil.copy(ROOT / "recipes/dpo.py", tmp_path / "mine.py"))
     original = help_page(read_bundled_schema("dpo"))
     assert help_page(load_recipe(copy)) == original.replace("padless dpo", "python mine.py")

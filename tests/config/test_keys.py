@@ -51,7 +51,7 @@ def test_every_key_has_help_text(recipe):
 
 
 @pytest.mark.parametrize("recipe", list_bundled_recipes())
-def test_every_key_has_the_resume_policy_of_earlier_releases(recipe):
+def test_the_keys_that_can_change_on_resume_match_earlier_releases(recipe):
     schema = read_bundled_schema(recipe).schema
     keys = [key.name for key in iter_keys(schema)]
     assert {key: resume_policy(schema, key) for key in keys} == {key: expected_policy(key) for key in keys}
@@ -75,7 +75,7 @@ def test_every_key_has_the_resume_policy_of_earlier_releases(recipe):
         ("removed_since", Resume.BRANCH),
     ],
 )
-def test_resume_policy_of_keys_that_no_field_declares(key, policy):
+def test_dict_entries_and_removed_keys_inherit_their_sections_resume_rule(key, policy):
     assert resume_policy(RunConfig, key) is policy
 
 
@@ -100,7 +100,7 @@ class OwnConfig(RunConfig):
     print_every: int = setting(10, help="Print this often.", resume=Resume.FREE)
 
 
-def test_a_recipes_own_fields_need_no_metadata():
+def test_plain_dataclass_fields_added_by_a_recipe_get_default_resume_rules():
     policies = {
         "scale": Resume.BRANCH,
         "train.noise": Resume.BRANCH,
@@ -115,7 +115,7 @@ def test_a_recipes_own_fields_need_no_metadata():
     assert help_texts["scale"] == "" and help_texts["train.max_steps"].startswith("The number of steps")
 
 
-def test_a_sections_location_names_its_keys_and_changes_nothing_else():
+def test_a_nested_section_reports_its_full_key_but_equals_a_top_level_one():
     reward = replace(RewardConfig(location="data.sources.math.reward"), timeout=60.0)
     assert (
         reward.key("path") == "data.sources.math.reward.path" and RewardConfig().key("path") == "reward.path"
@@ -135,7 +135,7 @@ def test_a_sections_location_names_its_keys_and_changes_nothing_else():
         ({"paht": "a.csv"}, "Did you mean `path`?"),
     ],
 )
-def test_an_error_in_a_data_source_names_that_sources_key(entry, message):
+def test_an_error_in_a_mixed_dataset_names_its_full_config_key(entry, message):
     with pytest.raises(UserError) as caught:
         validate(RunConfig(data=DataConfig("mix", sources={"a": entry})))
     assert message in str(caught.value)

@@ -70,6 +70,8 @@ def error_of(command):
         ("sft env=tools", "Only these recipes have it: distill, grpo, ppo."),
         ("sft loss=gspo", "Only these recipes have it: distill, dpo, grpo"),
         ("dpo loss=gspo", "loss=gspo is for the recipe grpo. The options of loss are ipo, sigmoid."),
+        ("dpo loss=jsd", "loss=jsd is for the recipe distill. The options of loss are ipo, sigmoid."),
+        ("kto -m loss=kto,ipo", "loss=ipo is for the recipe dpo."),
         ("grpo zzzz=1", "There is no key zzzz.\n"),
     ],
 )
@@ -105,17 +107,17 @@ def test_a_typo_in_a_yaml_file_gets_a_hint(text, hint, tmp_path):
         "sft seed=abc",  # not a typo in a name: Hydra's own message says it well
     ],
 )
-def test_correct_names_pass(command):
+def test_valid_keys_and_options_pass_the_typo_check(command):
     check(command)
 
 
-def test_options_from_hydras_search_path_pass(tmp_path):
+def test_options_from_hydras_search_path_pass_the_typo_check(tmp_path):
     (tmp_path / "experiment").mkdir()
     (tmp_path / "experiment/mine.yaml").write_text("# @package _global_\nseed: 3\n")
     check(f"sft hydra.searchpath=[file://{tmp_path}] experiment=mine")
 
 
-def test_the_command_and_the_python_entry_points_give_the_hint(tmp_path):
+def test_both_the_cli_and_the_python_api_give_typo_hints(tmp_path):
     command = [sys.executable, bundled("recipes") / "sft.py", "learning_rate=1e-5"]
     result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, check=False)
     assert result.returncode == 1 and result.stderr.startswith(
@@ -137,7 +139,7 @@ def test_every_key_and_option_that_a_hint_names_exists():
             assert (bundled("conf") / key / f"{value}.yaml").is_file(), setting
 
 
-def test_each_foreign_name_has_one_hint_and_is_no_alias():
+def test_each_trl_or_verl_key_has_one_hint_and_is_not_accepted():
     names = " ".join([*ADVICE.values(), *(" ".join(pair) for pair in EQUIVALENTS.values())]).split()
     assert len(names) == len(set(names))
     schema = read_bundled_schema("ppo").schema

@@ -131,7 +131,7 @@ def test_a_dataset_in_a_mix_inherits_the_top_level_settings():
         ({"env": {"path": "e.py"}}, "needs `name`"),
         ({"max_length": 9}, "one data.max_length for the whole run"),
         ({"subset": "main"}, "data.sources.a.subset needs source=hub"),
-        ({"path": None}, "needs its rows"),
+        ({"path": None}, "names no data"),
     ],
 )
 def test_a_config_error_in_a_mix_names_its_dataset(entry, message):
@@ -144,11 +144,11 @@ def test_mix_settings_that_are_ambiguous_or_would_be_ignored_are_refused():
     for message, arguments in {
         "needs sources": {"sources": {}},
         "data.sources needs data=mix": {"data": {"sources": one}},
-        "each source has its own path": {"sources": one, "data": {"path": "b.csv"}},
+        "set path for each dataset": {"sources": one, "data": {"path": "b.csv"}},
         "both have `a`": {"sources": one, "sets": one},
-        "cannot name a curve": {"sets": {"a/b": {"path": "a.csv"}}},
+        "is not a valid name": {"sets": {"a/b": {"path": "a.csv"}}},
         "has no key `weight`": {"sets": {"a": {"path": "a.csv", "weight": 1}}},
-        "No source would use the run's reward": {"sources": one, "reward": {"weights": {"f1": 1}}},
+        "No dataset would use the top-level reward": {"sources": one, "reward": {"weights": {"f1": 1}}},
     }.items():
         with pytest.raises(UserError, match=message):
             config(**arguments)

@@ -59,7 +59,7 @@ def test_help_into_a_closed_pipe_prints_no_error(words, tmp_path):
     assert into_head(tmp_path, *words.split()) == ""
 
 
-def test_a_report_and_an_export_are_written_though_the_pipe_is_closed(lab, tmp_path):
+def test_report_and_export_finish_when_stdout_is_a_closed_pipe(lab, tmp_path):
     lab.run("sft", run := tmp_path / "run", "train.max_steps=1", "eval.max_examples=0")
     assert into_head(tmp_path, "report", run) == into_head(tmp_path, "export", run, tmp_path / "to") == ""
     assert (run / "report.html").exists() and (tmp_path / "to" / "config.json").exists()

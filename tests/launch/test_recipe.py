@@ -42,7 +42,7 @@ def in_tmp_path(tmp_path, monkeypatch):
     sys.modules.pop("my_constants", None)
 
 
-def test_a_run_in_this_process_equals_the_commands_and_leaves_argv_and_signals_alone(lab, tmp_path):
+def test_an_in_process_run_matches_the_cli_and_leaves_argv_and_signals_alone(lab, tmp_path):
     lab.run("grpo", tmp_path / "command", process=True)
     with mock.patch("sys.argv", None), mock.patch("signal.signal", side_effect=AssertionError):
         folder = load_recipe("grpo").run(lab.settings("grpo"))
@@ -112,7 +112,7 @@ def test_the_callers_own_hydra_is_left_as_it_was(tmp_path):
         (["seed=("], r"seed=\("),
     ],
 )
-def test_arguments_that_are_not_one_run_raise_a_user_error(arguments, message):
+def test_sweep_or_invalid_arguments_to_an_in_process_run_raise_a_user_error(arguments, message):
     with pytest.raises(UserError, match=message):
         load_recipe("sft").run(arguments)
 
@@ -140,7 +140,7 @@ def test_a_file_without_one_importable_recipe_is_refused(source, message, tmp_pa
 
 
 @pytest.mark.parametrize("sweep", ["-m", "hydra.mode=MULTIRUN"])
-def test_a_sweep_for_vllm_has_the_jobs_of_hydras_sweeper_in_its_order(sweep, model_folder, tmp_path):
+def test_compose_for_vllm_lists_a_sweeps_jobs_in_hydras_order(sweep, model_folder, tmp_path):
     (tmp_path / "mine.yaml").write_text(
         "defaults: [grpo, _self_]\nhydra: {sweeper: {params: {train.epochs: '3,4'}}}"
     )

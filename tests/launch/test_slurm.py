@@ -20,7 +20,7 @@ wait $!
 }
 
 
-def test_generation_has_its_own_machines_and_ends_with_the_run(tmp_path):
+def test_the_slurm_script_runs_vllm_on_separate_nodes_and_stops_it_with_the_run(tmp_path):
     for name, text in PROGRAMS.items():
         (tmp_path / name).write_text(f"#!/usr/bin/env bash\n{text}")
         (tmp_path / name).chmod(0o755)

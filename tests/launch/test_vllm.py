@@ -104,7 +104,7 @@ def start(tmp_path, model_folder):
         launch.kill()
 
 
-def test_the_server_outlasts_the_save_and_the_same_command_finds_its_folder(start, tmp_path):
+def test_on_ctrl_c_vllm_stops_after_the_checkpoint_and_a_rerun_resumes(start, tmp_path):
     launch, first = start("--seed", "3")
     assert os.getsid(server_pids(tmp_path)[0]) != os.getsid(launch.pid)  # out of the terminal's reach
     launch.send_signal(signal.SIGINT)
@@ -160,7 +160,7 @@ def test_a_server_that_dies_is_started_again_a_few_times(tmp_path, monkeypatch):
     assert_all_gone(tmp_path)
 
 
-def test_a_server_whose_guard_is_killed_does_not_survive(tmp_path, monkeypatch):
+def test_the_server_is_stopped_even_if_its_watchdog_process_is_killed(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(vllm, "RESTARTS", 0)
     with _reserve("127.0.0.1", 0) as reserved:

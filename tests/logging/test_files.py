@@ -39,7 +39,7 @@ def test_a_damaged_step_number_does_not_cut_the_log_there(folder):
 
 
 @pytest.mark.parametrize(("last", "is_short"), [(2, False), (5, True)])
-def test_a_torn_end_is_mentioned_if_the_checkpoint_is_ahead_of_it(folder, last, is_short, capsys):
+def test_a_truncated_log_warns_if_it_ends_before_the_checkpoints_step(folder, last, is_short, capsys):
     (folder.path / METRICS).write_bytes(log(1, 2, b'{"st'))
     folder.rewind({METRICS: last})
     assert (folder.path / METRICS).read_bytes() == log(1, 2)

@@ -15,7 +15,7 @@ from padless.logging.headline import Headline, held_out_headline, lower_is_bette
         (["eval/loss", "eval/reward"], "eval/reward"),
     ],
 )
-def test_the_headline_is_the_last_held_out_value(keys, key):
+def test_the_headline_metric_is_the_last_eval_value(keys, key):
     history = [{"step": step} | dict.fromkeys(keys, value) for step, value in enumerate([1, 3, 2])]
     assert held_out_headline([*history, {"step": 3, "train/loss": 9}]) == Headline(key, 2)
 
@@ -32,7 +32,7 @@ def test_a_run_that_diverged_does_not_keep_an_earlier_headline():
     assert math.isnan(held_out_headline(history).value)
 
 
-def test_with_nothing_held_out_the_last_tenth_of_training_counts():
+def test_without_eval_data_the_headline_is_the_mean_of_the_last_tenth_of_steps():
     history = [{"step": step, "train/loss": 0, "reward/mean": step} for step in range(1, 21)]
     assert held_out_headline(history) is None
     assert training_headline(history) == Headline("reward/mean", 19.5)

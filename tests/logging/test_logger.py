@@ -35,7 +35,7 @@ def assert_same_as_metrics(folder):
         assert [(event.step, event.value) for event in read.Scalars(name)] == expected
 
 
-def test_a_resume_from_an_earlier_step_leaves_no_stale_events(tmp_path):
+def test_a_resume_from_an_earlier_step_leaves_no_stale_tensorboard_events(tmp_path):
     with logger(tmp_path, LoggerConfig("tensorboard")) as first:
         first.open(None)
         for step in (1, 2, 3):
@@ -51,7 +51,7 @@ def test_a_resume_from_an_earlier_step_leaves_no_stale_events(tmp_path):
     assert theirs.exists()
 
 
-def test_overrides_stay_text_in_tensorboard(tmp_path):
+def test_tensorboard_does_not_render_overrides_as_markdown(tmp_path):
     with logger(tmp_path, LoggerConfig("tensorboard"), ["a='\n\n![x](y) <b>z</b>\r# w'"]) as run:
         run.open(None)
     (event,) = events(tmp_path).Tensors("run/text_summary")
@@ -60,7 +60,7 @@ def test_overrides_stay_text_in_tensorboard(tmp_path):
     assert html.count("<") == len(["<pre>", "<code>", "</code>", "</pre>"])
 
 
-def test_a_dry_run_has_its_events(lab, tmp_path):
+def test_a_dry_run_writes_tensorboard_events(lab, tmp_path):
     lab.run("sft", tmp_path / "run", "dry_run=true", "logger=tensorboard")
     assert_same_as_metrics(tmp_path / "run")
 
@@ -81,7 +81,7 @@ def test_other_loggers_need_no_tensorboard(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("key", [{"run_name": "a"}, {"group": "a"}, {"tags": ["a"]}, {"mode": "disabled"}])
-def test_keys_of_wandb_are_refused_without_it(key):
+def test_wandb_settings_are_refused_with_other_loggers(key):
     with pytest.raises(UserError, match="logger=wandb"):
         LoggerConfig("tensorboard", **key).check()
 

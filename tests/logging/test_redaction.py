@@ -6,7 +6,7 @@ from padless.config import RunConfig
 from padless.logging.logger import Redaction
 
 
-def test_a_variables_value_is_logged_as_its_interpolation(monkeypatch):
+def test_an_environment_variables_value_is_redacted_in_logged_samples(monkeypatch):
     for name, value in {"KEY": 'sk-1"2\\3', "N": "5", "PROJECT": "reasoning"}.items():
         monkeypatch.setenv(name, value)
     cfg = RunConfig()

@@ -63,7 +63,7 @@ def test_a_run_holds_its_config_metrics_samples_and_summary(tmp_path):
     assert last == {"step": 2, "prompt": "user: <b>Hi</b>", "completion": "b", "reward": 0.5}
 
 
-def test_the_table_holds_whole_episodes(tmp_path):
+def test_the_samples_table_holds_every_turn_of_an_episode(tmp_path):
     logger = start(tmp_path)
     logger.log(step(1), [episode(1, 0)])
     logger.finish()
@@ -98,7 +98,7 @@ def test_a_resumed_run_counts_each_step_once(tmp_path):
     assert run.summary["run/computed_tokens"] == 300
 
 
-def test_no_key_means_offline_and_no_prompt(tmp_path, monkeypatch):
+def test_without_an_api_key_wandb_goes_offline_and_does_not_prompt(tmp_path, monkeypatch):
     monkeypatch.delenv("WANDB_MODE")
     logger = start(tmp_path)
     logger.finish()
@@ -137,7 +137,7 @@ def broken(*_, **__):
     raise OSError("disk full")
 
 
-def test_a_failure_to_start_is_only_a_status(tmp_path, monkeypatch):
+def test_a_wandb_start_failure_is_reported_and_not_raised(tmp_path, monkeypatch):
     monkeypatch.setattr(wandb, "init", broken)
     logger = start(tmp_path)
     logger.log(step(1), [])

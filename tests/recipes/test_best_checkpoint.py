@@ -52,7 +52,7 @@ def test_adding_checkpoint_best_on_a_resume_reports_the_saved_models_metric(lab,
 
 
 @pytest.mark.parametrize("damaged", [[1], [1, 2, 3, 4]])
-def test_a_run_whose_state_files_get_damaged_exports_the_best_intact_step_or_else_the_last(
+def test_with_damaged_checkpoints_the_best_intact_or_else_the_last_step_is_exported(
     lab, settings, tmp_path, monkeypatch, damaged
 ):
     def save_and_damage(self, step, state, *arguments):

@@ -49,7 +49,7 @@ MORE_ROLLOUTS = """\
 """
 
 
-def test_each_call_of_generate_draws_new_samples_and_a_resume_the_same(lab, tmp_path):
+def test_each_generate_call_gives_new_samples_and_a_resume_reproduces_them(lab, tmp_path):
     anchor = "        batch, mask = "
     script = edited("grpo", anchor, MORE_ROLLOUTS + anchor, tmp_path)
     settings = ["scheduler=constant", "eval.max_examples=0", "checkpoint.every=1"]
@@ -60,7 +60,7 @@ def test_each_call_of_generate_draws_new_samples_and_a_resume_the_same(lab, tmp_
     assert_identical(tmp_path / "resumed", tmp_path / "whole")
 
 
-def test_a_loss_that_averages_over_rows_is_refused_though_each_rank_has_at_most_one_row(lab, tmp_path):
+def test_a_per_microbatch_mean_loss_is_refused_even_with_one_row_per_rank(lab, tmp_path):
     mean = "lambda logprobs, weights: sft_loss(logprobs / len(logprobs), weights), skip"
     script = edited("sft", "sft_loss, skip", mean, tmp_path)
     errors = lab.run("sft", tmp_path / "run", "train.batch_size=1", script=script, ranks=2, fails=True).stderr

@@ -6,7 +6,7 @@ from tests.recipes.lab import lines
 
 
 @pytest.mark.parametrize("recipe", ["grpo", "ppo"])
-def test_rl_on_other_data_asks_for_a_reward(recipe, lab, tmp_path):
+def test_rl_on_a_users_dataset_asks_for_a_reward(recipe, lab, tmp_path):
     errors = lab.run(recipe, tmp_path / "run", "reward=auto", "reward.path=null", fails=True).stderr
     assert "Say what to reward" in errors and not (tmp_path / "run").exists()
 

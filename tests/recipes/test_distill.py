@@ -29,7 +29,7 @@ def oracle_loss(student, teacher, name):
     return torch.cat(rows).mean().item()
 
 
-def test_off_policy_loss_with_lora_on_two_ranks_matches_the_oracle(lab, tmp_path):
+def test_off_policy_loss_with_lora_on_two_ranks_matches_the_reference(lab, tmp_path):
     settings = ["on_policy=false", "loss=forward_kl", "lora=default", "sampler=sequential"]
     lab.run("distill", run := tmp_path / "run", *settings, "microbatch.max_tokens=40", ranks=2)
     first, second, *_, last = lines(run)
@@ -83,7 +83,7 @@ def test_a_run_in_an_environment_resumes_only_with_the_same_teacher(lab, tmp_pat
     assert_same_run(run, whole)
 
 
-def test_an_evaluation_needs_no_answers(lab, tmp_path):
+def test_eval_only_works_on_prompts_without_answers(lab, tmp_path):
     path = write_rows(tmp_path / "prompts.jsonl", [{"prompt": "Name a city."}])
     lab.run("distill", tmp_path / "run", f"data.path={path}", "data.eval_path=null", "eval_only=true")
     assert lines(tmp_path / "run")[0]["eval/loss"] > 0

@@ -50,7 +50,7 @@ def run(tmp_path):
     return tmp_path / "run"
 
 
-def test_instances_get_their_rows_seeds_and_are_closed_when_the_reward_fails(lab, run, tmp_path):
+def test_environments_get_per_row_seeds_and_are_closed_when_the_reward_fails(lab, run, tmp_path):
     (tmp_path / "tasks").mkdir()
     (tmp_path / "tasks/train.csv").write_text("prompt,seed\na,7\nb,\nc,\n")
     (tmp_path / "broken").touch()
@@ -65,7 +65,7 @@ def test_instances_get_their_rows_seeds_and_are_closed_when_the_reward_fails(lab
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
-def test_instances_are_closed_when_the_run_is_ended(number, lab, run, tmp_path):
+def test_environments_are_closed_when_the_run_is_ended(number, lab, run, tmp_path):
     (tmp_path / "slow").touch()
     process = lab.start("grpo", run, *SETTINGS)
     wait_for(lambda: (tmp_path / "waiting").exists() and len(noted(tmp_path, "pids")) == 4, process)

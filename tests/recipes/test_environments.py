@@ -89,7 +89,7 @@ def expected_gradient(played, loss):
 @pytest.mark.parametrize(
     ("ranks", "loss", "template"), [(None, "dapo", "auto"), (3, "gspo", "rewriting.jinja")]
 )
-def test_the_gradient_is_that_of_each_turn_scored_alone(ranks, loss, template, lab, tmp_path):
+def test_the_multi_turn_gradient_equals_scoring_each_turn_separately(ranks, loss, template, lab, tmp_path):
     run = prepare(tmp_path / "work")
     plain = ["loss.resample_rounds=0", "loss.overlong_fraction=0", "train.max_steps=1"]
     lab.run("grpo", run, *SETTINGS, *plain, f"loss={loss}", f"data.chat_template={template}", ranks=ranks)

@@ -104,7 +104,7 @@ def test_dpo_adds_its_own_metrics_to_the_reward_if_the_data_has_pairs(lab, tmp_p
     assert yaml.safe_load((tmp_path / "alone/config.yaml").read_text())["reward"]["weights"] == {"f1": 1}
 
 
-def test_a_recipes_metric_loads_no_unused_model_and_its_failure_keeps_the_other_metrics(lab, tmp_path):
+def test_a_custom_eval_loads_no_unused_model_and_its_failure_keeps_other_metrics(lab, tmp_path):
     own = script(tmp_path, OWN_METRIC)
     lab.run("sft", tmp_path / "whole", "eval_only=true", "seed=1", script=own)
     shown = lab.run("sft", tmp_path / "failed", "eval_only=true", "seed=0", script=own).stdout
@@ -113,7 +113,7 @@ def test_a_recipes_metric_loads_no_unused_model_and_its_failure_keeps_the_other_
     assert "left out. It raised ZeroDivisionError" in shown
 
 
-def test_a_pair_recipe_with_no_evaluation_compares_the_two_log_probs(lab, tmp_path):
+def test_the_default_eval_on_pairs_compares_chosen_and_rejected_log_probs(lab, tmp_path):
     lab.run("sft", tmp_path / "run", "train.max_steps=0", script=script(tmp_path, PAIRS))
     model = AutoModelForCausalLM.from_pretrained(lab.model)
     totals = torch.tensor([oracle.logprobs(model, each).sum().item() for each in held_out_pairs(lab.model)])
@@ -122,7 +122,7 @@ def test_a_pair_recipe_with_no_evaluation_compares_the_two_log_probs(lab, tmp_pa
     assert line["eval/accuracy"] == pytest.approx((margins > 0).float().mean().item())
 
 
-def test_sft_checks_a_decoder_only_if_it_generates_and_saves_all_that_it_trains(lab, tmp_path):
+def test_sft_tests_generation_only_if_it_generates_and_saves_all_trained_weights(lab, tmp_path):
     lab.run("sft", run := tmp_path / "run", script=script(tmp_path, LATE_DECODER))
     first, second = (AutoModel.from_pretrained(run / name).norm.weight for name in ("critic", "critic_2"))
     assert not first.equal(second)

@@ -21,7 +21,7 @@ def model(tmp_path_factory):
     return f"model.name_or_path={save_tiny(tmp_path_factory.mktemp('experts'), 'mixtral', **experts)}"
 
 
-def test_two_ranks_match_one_and_the_dry_run_counts_their_passes(lab, model, tmp_path):
+def test_moe_on_two_ranks_matches_one_and_the_dry_run_predicts_the_microbatches(lab, model, tmp_path):
     short = [model, "train.max_steps=2", "eval.max_examples=0", f"{KEY}=null"]
     assert f"{KEY}=0.5" in lab.run("sft", tmp_path / "1", *short).stdout
     assert lines(tmp_path / "1")[-1]["train/aux_loss"] > 2
@@ -35,7 +35,7 @@ def test_two_ranks_match_one_and_the_dry_run_counts_their_passes(lab, model, tmp
         assert lines(tmp_path / f"dry_{job}") == read_metrics(tmp_path / "2" / job, "train/")
 
 
-def test_an_old_checkpoint_resumes_without_the_router_loss_and_a_branch_may_add_it(lab, model, tmp_path):
+def test_an_old_checkpoint_resumes_without_the_router_loss_but_a_new_run_may_add_it(lab, model, tmp_path):
     old = tmp_path / "old"
     short = [model, "train.max_steps=2", "eval.max_examples=0"]
     lab.run("sft", old, *short, f"{KEY}=0", "train.max_steps=1")

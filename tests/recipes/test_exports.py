@@ -43,7 +43,7 @@ def main(cfg, run):
 """
 
 
-def test_lora_teaches_an_end_of_turn_that_was_never_trained(lab, tmp_path):
+def test_lora_learns_an_end_of_turn_token_that_the_base_never_trained(lab, tmp_path):
     without_an_end(tiny_model("qwen3")).save_pretrained(endless := save_tiny(tmp_path / "base"))
     rows, run = (
         write_rows(tmp_path / "rows.jsonl", [{"prompt": "say", "completion": "word"}]),
@@ -62,7 +62,7 @@ def test_lora_teaches_an_end_of_turn_that_was_never_trained(lab, tmp_path):
     torch.testing.assert_close(weights(export_checkpoint(run, None)), weights(run / "model"), atol=0, rtol=0)
 
 
-def test_token_rows_are_sharded_exactly_and_left_out_of_the_reference(lab, tmp_path):
+def test_trained_embedding_rows_match_across_ranks_and_the_reference_ignores_them(lab, tmp_path):
     without_an_end(tiny_model()).save_pretrained(base := save_tiny(tmp_path / "base"))
     settings = [f"model.name_or_path={base}", "lora=default", "optimizer.lr=1e-2"]
     lab.run("dpo", one := tmp_path / "one", *settings)
@@ -73,7 +73,7 @@ def test_token_rows_are_sharded_exactly_and_left_out_of_the_reference(lab, tmp_p
     assert (before != after).any(1).nonzero().tolist() == [[0]]
 
 
-def test_the_saved_model_has_the_runs_precision_and_side_files_and_survives_a_failed_write(lab, tmp_path):
+def test_the_export_has_the_runs_dtype_and_extra_files_and_survives_a_failed_write(lab, tmp_path):
     base, run, script = save_tiny(tmp_path / "base"), tmp_path / "run", tmp_path / "sft.py"
     side_files = {"tokenizer.model": "pieces", "preprocessor_config.json": "{}"}
     for name, text in (side_files | {"optimizer.pt": "not a side file"}).items():
@@ -98,7 +98,7 @@ def test_the_saved_model_has_the_runs_precision_and_side_files_and_survives_a_fa
     torch.testing.assert_close(weights(run / "model"), good, atol=0, rtol=0)
 
 
-def test_a_router_that_a_bf16_source_holds_in_fp32_is_not_rounded(lab, tmp_path):
+def test_an_fp32_router_in_a_bf16_model_is_exported_without_rounding(lab, tmp_path):
     base, run = save_tiny(tmp_path / "base", "mixtral"), tmp_path / "run"
     restore(base, lambda stored: {key: t if ".gate." in key else t.bfloat16() for key, t in stored.items()})
     lab.run("sft", run, f"model.name_or_path={base}", "model.save_precision=bf16", "train.max_steps=1")
@@ -108,7 +108,7 @@ def test_a_router_that_a_bf16_source_holds_in_fp32_is_not_rounded(lab, tmp_path)
     assert not router.equal(router.bfloat16().float())
 
 
-def test_a_qlora_runs_model_is_not_quantised_again_from_the_hub(lab, tmp_path, monkeypatch):
+def test_requantising_a_merged_qlora_model_from_the_hub_is_refused(lab, tmp_path, monkeypatch):
     exported(lab.model, tmp_path, source={"quantize": "nf4"})
     snapshot = publish(tiny_model(), tmp_path / "hub", "org/tuned", "a" * 40)
     shutil.copytree(tmp_path / "model", snapshot, dirs_exist_ok=True)
@@ -119,7 +119,7 @@ def test_a_qlora_runs_model_is_not_quantised_again_from_the_hub(lab, tmp_path, m
     )
 
 
-def test_an_export_finds_its_base_from_anywhere_and_refuses_another(lab, tmp_path, monkeypatch):
+def test_a_lora_export_finds_its_base_from_any_cwd_and_refuses_other_weights(lab, tmp_path, monkeypatch):
     base, run = save_tiny(tmp_path / "base"), tmp_path / "run"
     lab.run("sft", run, "model.name_or_path=base", "lora=default", "train.precision=bf16")
     assert {tensor.dtype for tensor in weights(run / "model").values()} == {torch.float32}
@@ -157,7 +157,7 @@ def test_a_run_that_trains_only_a_critic_exports_only_that(own_recipe, lab, tmp_
         torch.testing.assert_close({f"critic/weight/{name}": t for name, t in saved.items()}, stored)
 
 
-def test_a_token_that_the_model_has_no_row_for_is_named(lab, tmp_path):
+def test_a_token_outside_the_models_vocabulary_is_named_in_the_error(lab, tmp_path):
     base, tokenizer = save_tiny(tmp_path / "base"), tiny_tokenizer()
     tokenizer.add_tokens([f"<spare{n}>" for n in range(50)] + ["mention"])
     tokenizer.save_pretrained(base)

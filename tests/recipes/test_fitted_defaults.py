@@ -44,7 +44,7 @@ def test_kto_weighs_the_rarer_label_up_unless_a_weight_is_given(run):
     assert weights("given", [1, 0, 0, 0], "dry_run=true", "loss.undesirable_weight=0.5") == (1, 0.5)
 
 
-def test_a_run_stops_if_the_default_limit_cuts_the_reasoning_off(lab, run, tmp_path):
+def test_a_run_stops_if_the_default_max_new_tokens_truncates_reasoning(lab, run, tmp_path):
     (template := tmp_path / "thinking.jinja").write_text(
         "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
         "{% if add_generation_prompt %}<|start|>assistant\n<think>{% endif %}"

@@ -45,7 +45,7 @@ KILLED_IN_EXPORT = """\
 """
 
 
-def test_a_kill_during_the_export_leaves_only_a_draft_that_the_resume_removes(lab, uninterrupted, tmp_path):
+def test_a_resume_removes_the_partial_folder_of_a_killed_export(lab, uninterrupted, tmp_path):
     loop, run = "    for step in run.steps():", tmp_path / "run"
     script = edited("sft", loop, KILLED_IN_EXPORT + loop, tmp_path)
     (tmp_path / "tmp").mkdir()

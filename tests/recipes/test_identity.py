@@ -14,7 +14,7 @@ from tests.recipes.lab import ROOT, lines, read_metrics, weights
 from tests.tiny import tiny_model
 
 
-def test_other_base_weights_are_refused_and_the_same_ones_may_move(lab, tmp_path):
+def test_a_resume_refuses_other_base_weights_but_accepts_a_moved_copy(lab, tmp_path):
     base, run = shutil.copytree(lab.model, tmp_path / "base"), tmp_path / "run"
     settings = ["lora=default", f"model.name_or_path={base}"]
     lab.run("sft", run, *settings)
@@ -43,7 +43,7 @@ def test_a_base_model_named_by_an_environment_variable_is_not_stored_and_export_
     torch.testing.assert_close(weights(exported), weights(run / "model"), rtol=0, atol=0)
 
 
-def test_an_edited_reward_is_refused_unless_it_is_allowed_or_had_failed(lab, tmp_path):
+def test_a_resume_refuses_an_edited_reward_unless_accepted_or_it_had_crashed(lab, tmp_path):
     reward, run = tmp_path / "mine.py", tmp_path / "run"
     settings = [f"reward.path={reward}", "eval.max_examples=0", "checkpoint.resume=auto"]
     reward.write_text("def reward(prompt, completion):\n    return len(completion)\n")
@@ -60,7 +60,7 @@ def test_an_edited_reward_is_refused_unless_it_is_allowed_or_had_failed(lab, tmp
     assert [line["reward/mean"] > 0 for line in lines(run)] == [True, False, False]
 
 
-def test_a_branch_with_nothing_changed_repeats_the_later_steps(lab, tmp_path):
+def test_a_new_run_from_a_checkpoint_with_no_changes_repeats_the_later_steps(lab, tmp_path):
     settings = ["train.max_steps=4", "checkpoint.every=2", "eval.every=2"]
     lab.run("ppo", tmp_path / "run", *settings)
     before, start = (
@@ -78,7 +78,7 @@ def test_a_branch_with_nothing_changed_repeats_the_later_steps(lab, tmp_path):
     assert "lora.rank was 0" in lab.run("ppo", tmp_path / "lora", start, "lora=default", fails=True).stderr
 
 
-def test_a_branch_with_another_batch_size_finishes_the_epoch_and_resumes_alone(lab, tmp_path):
+def test_a_new_run_from_a_checkpoint_may_change_the_batch_size_mid_epoch(lab, tmp_path):
     settings = ["sampler=sequential", "train.max_steps=null", "checkpoint.every=1", "checkpoint.keep=null"]
     lab.run("sft", tmp_path / "run", *settings)
     branch = [f"checkpoint.branch={tmp_path}/run/checkpoints/step_000001", "train.batch_size=1"]
@@ -104,7 +104,7 @@ def test_an_environment_variable_is_never_stored_but_is_compared_on_resume(lab, 
     assert "optimizer.lr" in errors and "0.00456" not in errors
 
 
-def test_a_branch_to_other_data_drops_the_built_in_tasks_defaults(lab, tmp_path):
+def test_a_new_run_from_a_checkpoint_on_other_data_drops_the_toy_defaults(lab, tmp_path):
     def run(recipe, *overrides, fails=False):
         return run_in_process(
             [sys.executable, str(ROOT / f"recipes/{recipe}.py"), *overrides], tmp_path, fails
@@ -131,7 +131,7 @@ def test_a_branch_to_other_data_drops_the_built_in_tasks_defaults(lab, tmp_path)
     assert [(line["step"], line["train/lr"]) for line in lines(tmp_path / "b")] == [(2, 1e-6)]
 
 
-def test_accepting_a_change_finds_the_folder_of_an_automatic_resume(lab, tmp_path):
+def test_adding_accept_new_data_does_not_change_the_auto_resume_folder(lab, tmp_path):
     command = lab.command("sft", tmp_path, "checkpoint.resume=auto")[:-1]
     run_in_process(command, tmp_path)
     assert "after step 3" in run_in_process([*command, "checkpoint.accept_new_data=true"], tmp_path).stdout

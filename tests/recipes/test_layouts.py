@@ -21,7 +21,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_all_four_layouts_give_the_same_run(case, lab, tmp_path):
+def test_all_four_padding_modes_give_the_same_run(case, lab, tmp_path):
     recipe, setting = CASES[case]
     settings = setting, "microbatch.max_tokens=200"
     runs = [tmp_path / layout for layout in LAYOUTS]
@@ -46,7 +46,7 @@ def test_all_four_layouts_give_the_same_run(case, lab, tmp_path):
             assert lines(dry) == read_metrics(run, "train/", "eval/")[1:]
 
 
-def test_sft_reports_the_oracles_loss_and_exports_the_model_that_it_evaluated(lab, tmp_path):
+def test_sft_matches_the_reference_loss_and_exports_the_model_that_it_evaluated(lab, tmp_path):
     run = tmp_path / "run"
     settings = ["sampler=sequential", "microbatch=fixed", "microbatch.size=2", "microbatch.max_tokens=null"]
     shown = lab.run("sft", run, *settings, "train.max_steps=null", "train.epochs=2").stdout

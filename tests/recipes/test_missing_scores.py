@@ -58,7 +58,7 @@ def tasks(folder, *overlong):
         ("ppo", "ppo", 2),
     ],
 )
-def test_training_is_as_if_the_ungraded_samples_had_not_been_drawn(recipe, loss, ranks, lab, tmp_path):
+def test_samples_without_a_reward_have_no_effect_on_training(recipe, loss, ranks, lab, tmp_path):
     common = f"loss={loss}", "train.max_steps=2", "eval.temperature=1"
     full, cut = tmp_path / "full", tmp_path / "cut"
     samples = "rollout.group_size=4", "eval.samples=4"
@@ -75,7 +75,7 @@ def test_training_is_as_if_the_ungraded_samples_had_not_been_drawn(recipe, loss,
     assert [sample["reward"] for sample in lines(full, "samples.jsonl")].count(None) == 12
 
 
-def test_a_run_that_nothing_grades_logs_no_reward_and_stops(lab, tmp_path):
+def test_a_run_whose_reward_is_always_missing_logs_none_and_stops(lab, tmp_path):
     settings = "checkpoint.best=eval/reward", "train.max_steps_without_signal=2", "loss=dapo"
     result = lab.run("grpo", run := tmp_path / "run", *judged(tmp_path, True, True), *settings, fails=True)
     assert "100% of the samples had no score" in result.stderr
@@ -112,7 +112,7 @@ def test_nan_advantages_from_a_missing_score_give_an_error_with_the_remedy(lab, 
     assert "`advantages` holds NaN" in result.stderr and "nanmean" in result.stderr
 
 
-def test_an_episode_that_ends_early_forfeits_and_an_overlong_task_is_in_no_metric(lab, tmp_path):
+def test_truncated_episodes_get_the_lowest_reward_and_overlong_prompts_are_dropped(lab, tmp_path):
     run, settings = tmp_path / "run", tasks(tmp_path, False, True, False, False)
     result = lab.run("grpo", run, *settings, "data.max_dropped=0.25", "eval.samples=4")
     metrics = lines(run)[-1]
@@ -131,7 +131,7 @@ def test_an_episode_that_ends_early_forfeits_and_an_overlong_task_is_in_no_metri
     assert "prompts too long 25%" in result.stdout
 
 
-def test_too_many_overlong_tasks_stop_the_run_before_it_trains(lab, tmp_path):
+def test_too_many_overlong_prompts_stop_the_run_before_it_trains(lab, tmp_path):
     result = lab.run("grpo", run := tmp_path / "run", *tasks(tmp_path, False, True, False, False), fails=True)
     assert "Dropped 1 of the 4 examples" in result.stderr and "data.max_dropped=0.25." in result.stderr
     assert not (run / "checkpoints").exists()
@@ -150,7 +150,7 @@ def test_an_episode_that_get_reward_does_not_grade_has_no_score(env, lab, tmp_pa
     assert (metrics["eval/reward"], metrics["eval/unscored"]) == (-2, 0.5)
 
 
-def test_distillation_leaves_out_dropped_tasks_and_only_logs_its_reward(lab, tmp_path):
+def test_distillation_leaves_out_overlong_prompts_and_only_logs_its_reward(lab, tmp_path):
     common = "loss.reduction=sequence_mean", "data.max_dropped=0.5"
     lab.run("distill", tmp_path / "full", *tasks(tmp_path, False, False, True), *common)
     lab.run("distill", tmp_path / "cut", *tasks(tmp_path, False, False), *common)
@@ -163,7 +163,7 @@ def test_distillation_leaves_out_dropped_tasks_and_only_logs_its_reward(lab, tmp
 
 
 @pytest.mark.parametrize("forfeit", [True, False])
-def test_a_model_learns_to_get_cut_off_only_without_forfeit(forfeit, lab, tmp_path):
+def test_a_model_learns_to_hit_the_length_limit_only_if_that_is_not_penalised(forfeit, lab, tmp_path):
     learning = "train.max_steps=15", "optimizer.lr=2e-2", "loss.beta=0", "rollout.group_size=8"
     settings = *tasks(tmp_path, *[False] * 4), *learning, "data.max_length=400", "eval.samples=8"
     lab.run("grpo", tmp_path / "run", *settings, f"rollout.forfeit={forfeit}")

@@ -27,7 +27,7 @@ def write_sources(folder):
     write_rows(folder / "chat.jsonl", chats)
 
 
-def test_each_source_has_its_own_reward_or_environment_on_any_ranks_and_after_a_resume(lab, tmp_path):
+def test_each_dataset_uses_its_own_reward_or_env_on_any_ranks_and_after_a_resume(lab, tmp_path):
     write_sources(tmp_path)
     # The size of a reward shows who gave it.
     (tmp_path / "own.py").write_text(
@@ -97,7 +97,7 @@ def test_each_source_has_its_own_reward_or_environment_on_any_ranks_and_after_a_
     assert "short" not in errors
 
 
-def test_a_recipes_own_evaluation_is_applied_to_each_set_and_changes_nothing_else(lab, tmp_path):
+def test_a_recipes_evaluation_runs_on_each_eval_set_without_affecting_training(lab, tmp_path):
     few = write_rows(tmp_path / "few.jsonl", [{"q": "Tide?", "chosen": "High.", "rejected": "Low."}])
     sets = f"+eval.sets.few={{path:{few},columns:{{prompt:q}}}}", f"+eval.sets.same={{path:{lab.rows}}}"
     result = lab.run("dpo", tmp_path / "run", *sets, "checkpoint.best=eval/few/loss", "train.max_steps=2")
@@ -106,7 +106,7 @@ def test_a_recipes_own_evaluation_is_applied_to_each_set_and_changes_nothing_els
     assert "best eval/few/loss" in result.stdout and not any(key.startswith("mix/") for key in last)
 
 
-def test_a_weight_can_be_swept(lab, tmp_path):
+def test_a_datasets_weight_in_a_mix_can_be_swept(lab, tmp_path):
     write_sources(tmp_path)
     sources = "+data.sources.sums={path:sums.csv,columns:{prompt:task}}", "+data.sources.chat.path=chat.jsonl"
     sweep = "-m", "+data.sources.sums.weight=0,3", "train.batch_size=4", "train.max_steps=1"

@@ -73,7 +73,7 @@ def test_dpo_from_an_sft_adapter_takes_it_as_the_reference(saved, lab, tmp_path)
     torch.testing.assert_close(logits(dpo / "model"), logits(sft / "model"), atol=1e-4, rtol=0)
 
 
-def test_a_base_model_trained_with_a_template_stops_generating_and_can_be_evaluated(lab, tmp_path):
+def test_a_base_model_trained_with_a_chat_template_learns_to_end_its_turn(lab, tmp_path):
     base, run = save_tiny(tmp_path / "base", "gpt2", chat_template=None), tmp_path / "run"
     template = tmp_path / "template.jinja"  # its turns end with a token that the model does not declare
     template.write_text("{% for m in messages %}{{ m.content }}<|start|>{% endfor %}")

@@ -34,7 +34,7 @@ def oracle_loss(folder):
         ("qwen3_vl_moe", "default", 2),
     ],
 )
-def test_the_export_keeps_the_sources_files_and_has_the_runs_last_eval_loss(
+def test_the_export_keeps_the_original_files_and_reproduces_the_final_eval_loss(
     family, lora, ranks, lab, tmp_path
 ):
     base, run = save_multimodal(tmp_path / "base", family), tmp_path / "run"
@@ -86,7 +86,7 @@ def test_ppos_sampled_and_scored_logprobs_agree_and_its_critic_keeps_the_vision_
     identical(towers(run / "critic"), towers(base))
 
 
-def test_a_reward_model_exports_the_source_with_a_score_head(lab, tmp_path):
+def test_a_reward_model_exports_the_multimodal_model_with_a_score_head(lab, tmp_path):
     base, run = save_multimodal(tmp_path / "base", "qwen3_5"), tmp_path / "run"
     lab.run("reward_model", run, f"model.name_or_path={base}", "train.max_steps=1")
     model, found = AutoModelForSequenceClassification.from_pretrained(run / "model", output_loading_info=True)

@@ -80,7 +80,7 @@ def test_eval_only_reproduces_the_reward_models_last_metrics(trained, lab, tmp_p
     assert line == pytest.approx({key: lines(run)[-1][key] for key in line} | {"step": 0}, abs=1e-5)
 
 
-def test_lora_on_an_untied_model_whose_template_takes_kwargs_and_ends_in_the_pad_token(lab, tmp_path):
+def test_a_lora_reward_model_scores_correctly_when_replies_end_in_the_pad_token(lab, tmp_path):
     template = "{{ greeting }}" + CHAT_TEMPLATE.replace("<|end|>\n", "<|end|>")
     model = save_tiny(tmp_path / "base", "qwen3", template)
     settings = [f"model.name_or_path={model}", "lora=default", "+data.template_kwargs.greeting=Hello"]
@@ -100,7 +100,7 @@ def test_lora_on_an_untied_model_whose_template_takes_kwargs_and_ends_in_the_pad
     assert lines(more)[0]["eval/score"] != pytest.approx(lines(run)[-1]["eval/score"], abs=1e-3)
 
 
-def test_kto_reports_the_oracles_loss_and_its_kl_baseline_spans_all_microbatches(lab, tmp_path):
+def test_kto_matches_the_reference_loss_and_its_kl_baseline_spans_all_microbatches(lab, tmp_path):
     labels = [True, "False", 1, 0, "yes", False, True]
     rows = [
         {"prompt": row["prompt"], "completion": "The city", "label": label}

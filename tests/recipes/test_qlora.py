@@ -27,7 +27,7 @@ def thinking(tmp_path):
     return "model.add_tokens=['<think>','</think>']", f"data.path={rows}", f"data.eval_path={rows}"
 
 
-def test_the_exports_loss_is_the_last_that_the_run_measured(lab, thinking, tmp_path):
+def test_the_export_reproduces_the_final_eval_loss(lab, thinking, tmp_path):
     lab.run("sft", run := tmp_path / "run", *QLORA, *thinking, "train.gradient_checkpointing=true")
     tokenizer, sequences = AutoTokenizer.from_pretrained(run / "model"), []
     for row in THINKING:
@@ -56,7 +56,7 @@ def test_ppo_on_two_ranks_matches_one_process_with_global_padding(lab, thinking,
     assert max(first["rollout/logprob_gap"], second["rollout/logprob_gap"]) < 1e-4
 
 
-def test_a_reward_models_export_has_its_last_loss(lab, thinking, tmp_path):
+def test_a_reward_models_export_reproduces_the_final_eval_loss(lab, thinking, tmp_path):
     lab.run("reward_model", run := tmp_path / "run", *QLORA, *thinking)
     tokenizer = AutoTokenizer.from_pretrained(run / "model")
     model = AutoModelForSequenceClassification.from_pretrained(run / "model")

@@ -69,7 +69,7 @@ def test_two_and_three_ranks_match_one(recipe, lab, tmp_path):
         assert lines(tmp_path / "dry") == read_metrics(tmp_path / "3", "train/", "eval/")[1:]
 
 
-def test_accelerates_fsdp2_shards_all_three_models_in_each_precision_and_with_offload(lab, tmp_path):
+def test_fsdp2_shards_policy_reference_and_critic_in_each_precision_and_with_offload(lab, tmp_path):
     script = tmp_path / "inspected.py"
     script.write_text((ROOT / "recipes" / "ppo.py").read_text().replace("\n\nif __name__", INSPECTION))
     sweep = ["-m", "train.precision=fp32,bf16", "distributed.cpu_offload=false,true", "train.max_steps=2"]
@@ -116,7 +116,7 @@ def test_two_machines_and_the_standard_launchers_give_the_same_run(lab, tmp_path
     assert_same_run(tmp_path / "accelerate", tmp_path / "one")
 
 
-def test_a_sweep_on_two_ranks_makes_one_folder_and_one_wandb_run_a_job(lab, tmp_path):
+def test_a_sweep_on_two_ranks_makes_one_folder_and_one_wandb_run_per_job(lab, tmp_path):
     command = lab.command("sft", tmp_path, "-m", "sampler=shuffled,bucketed", "logger=wandb")
     finish(ForkedRanks(command[:-1], tmp_path, 2))  # without a folder, so the ranks have to agree on one
     (sweep,) = tmp_path.glob("multirun/sft/*")

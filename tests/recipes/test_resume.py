@@ -39,7 +39,7 @@ LONG = ["train.max_steps=14", "checkpoint.every=2", "eval.every=3", "scheduler=c
 
 
 @pytest.mark.parametrize("recipe", ["sft", "ppo"])
-def test_sigkill_at_random_moments_and_during_a_save(recipe, lab, tmp_path):
+def test_a_run_resumes_exactly_after_sigkill_at_any_moment(recipe, lab, tmp_path):
     lab.run(recipe, tmp_path / "uninterrupted", *LONG)
     run, rng = tmp_path / "killed", random.Random(0)
     moments = [
@@ -87,7 +87,7 @@ def test_a_signal_in_a_long_step_saves_the_last_complete_step(number, launch, la
     (assert_same_run if launch else assert_identical)(run, tmp_path / "uninterrupted")
 
 
-def test_a_resume_may_change_the_ranks_layout_and_length_but_not_the_loss_or_data(lab, tmp_path):
+def test_a_resume_may_change_the_ranks_padding_and_length_but_not_the_loss_or_data(lab, tmp_path):
     run, settings = tmp_path / "run", ["scheduler=constant", "eval.every=2", "train.max_steps=7"]
     lab.run("dpo", tmp_path / "uninterrupted", *settings)
     lab.run("dpo", run, *settings, "train.max_steps=4", ranks=2)

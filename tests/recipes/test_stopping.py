@@ -43,7 +43,7 @@ def test_a_bug_in_a_recipe_loses_no_step_and_may_be_fixed_before_resuming(
     assert_identical(run, uninterrupted)
 
 
-def test_a_bug_on_all_ranks_is_saved_too(lab, tmp_path):
+def test_an_exception_on_all_ranks_still_saves_a_checkpoint(lab, tmp_path):
     script = edited(
         "sft", "        batch = Batch", "        assert step.number < 3\n        batch = Batch", tmp_path
     )
@@ -75,7 +75,7 @@ def test_losing_the_terminal_loses_no_step(how, lab, tmp_path):
     assert 2 <= logged_steps(run) < 999 and saved(run) == [f"step_{logged_steps(run):06d}"]
 
 
-def test_a_diverged_run_prints_a_command_that_branches_from_an_earlier_checkpoint(lab, tmp_path):
+def test_a_diverged_run_prints_a_command_to_restart_from_an_earlier_checkpoint(lab, tmp_path):
     poison = "        if step.number == 3 and cfg.optimizer.lr > 5e-4:\n"
     poison += "            next(iter(run.policy.weights.masters.values())).data.mul_(1e38)\n"
     script = edited("sft", "\n\nif __name__", f"{poison}\n\nif __name__", tmp_path)
@@ -93,7 +93,7 @@ def test_a_diverged_run_prints_a_command_that_branches_from_an_earlier_checkpoin
 
 
 @pytest.mark.parametrize("recipe", ["grpo", "ppo"])
-def test_a_run_with_no_signal_stops_and_names_the_cause_and_the_key(recipe, lab, tmp_path):
+def test_a_run_with_no_learning_signal_stops_and_names_the_cause_and_the_setting(recipe, lab, tmp_path):
     (zero := tmp_path / "zero.py").write_text("def reward(prompt, completion):\n    return 0\n")
     settings = [
         f"reward.path={zero}",

@@ -15,7 +15,7 @@ from padless.api.staging import stage
 from padless.errors import UserError
 from padless.launch.error_reporting import CALLER_FOLDER, read_reports
 
-STDERR_TAIL_CHARACTERS = 20_000  # of the end of stderr
+STDERR_TAIL_CHARACTERS = 20_000
 POLL_SECONDS = 0.2
 
 
@@ -24,7 +24,10 @@ class RunFailed(RuntimeError):
 
 
 def run_child(command: list[str]) -> Path:
-    """Run a recipe's command to its end, and return the run's folder. Call it inside `staging_scope`."""
+    """Run a recipe's command in a child process, and return the run's folder.
+
+    Call it inside `staging_scope`, which removes the temporary folder that the child reports to.
+    """
     reports_folder = stage("notes", lambda _: uuid4().hex)  # removed even if this process is killed
     child = _ChildProcess(command, str(reports_folder))
     try:
@@ -44,7 +47,7 @@ def run_child(command: list[str]) -> Path:
 
 
 def _started_folder(reports: dict[str, str]) -> str | None:
-    """Return the folder that the run reported, if the run got far enough to write to it."""
+    """Return the run's output folder from the child's `reports`, or None if it has no `run.json` yet."""
     return reports["folder"] if "folder" in reports and Path(reports["folder"], "run.json").exists() else None
 
 
@@ -56,12 +59,8 @@ def _explain_failure(reports: dict[str, str], status: int, stderr: str) -> Excep
         return RunFailed(reports["traceback"].strip())
     if not status:
         return UserError("The recipe's file calls no function that is marked with @recipe.")
-    if (
-        status == 1
-        and "folder" not in reports
-        and stderr
-        and "Traceback (most recent call last)" not in stderr
-    ):
+    is_plain_message = stderr and "Traceback (most recent call last)" not in stderr
+    if status == 1 and "folder" not in reports and is_plain_message:
         # Hydra or the launcher printed a message before the run began.
         for advice in ("Set the environment variable HYDRA_FULL_ERROR", "Config search path:"):
             stderr = stderr.partition(advice)[0]

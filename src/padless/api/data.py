@@ -16,16 +16,17 @@ ROWS = "rows.json"
 
 
 def data_overrides(dataset: Any, eval_dataset: Any, given_keys: set[str]) -> dict[str, Any]:
-    """Stage the datasets, and return overrides that name them. `given_keys` are the caller's overrides."""
+    """Write in-memory datasets to temporary files, and return the config overrides that point to them.
+
+    `given_keys` are the config keys that the caller has overridden already.
+    """
     if isinstance(dataset, Mapping) and "train" in dataset:
         dataset, eval_dataset = _choose_splits(dataset, eval_dataset)
     overrides: dict[str, Any] = {}
     sets: dict[str, Any] = {}
     if isinstance(eval_dataset, Mapping):
-        sets = {
-            name: {"path": _stage_dataset(data, f"eval_dataset[{name!r}]")}
-            for name, data in eval_dataset.items()
-        }
+        for name, data in eval_dataset.items():
+            sets[name] = {"path": _stage_dataset(data, f"eval_dataset[{name!r}]")}
         eval_dataset = None
     for key, name, data in (
         ("data.path", "dataset", dataset),
@@ -41,16 +42,15 @@ def data_overrides(dataset: Any, eval_dataset: Any, given_keys: set[str]) -> dic
 
 
 def stage_nested_datasets(value: Any, key: str = "") -> Any:
-    """Return the overrides with each in-memory dataset, such as a mix's source, replaced by a file's path."""
+    """Write each in-memory dataset in a dict of overrides to a temporary file, and put its path instead."""
     if isinstance(value, Mapping):
         return {
             name: stage_nested_datasets(item, f"{key}.{name}".lstrip(".+")) for name, item in value.items()
         }
     is_rows = isinstance(value, list) and any(isinstance(row, Mapping) for row in value)
-    is_data = (
-        is_rows or _is_instance(value, "datasets", "Dataset") or _is_instance(value, "pandas", "DataFrame")
-    )
-    return _stage_dataset(value, key) if is_data and key.endswith((".path", ".eval_path")) else value
+    is_table = _is_instance(value, "datasets", "Dataset") or _is_instance(value, "pandas", "DataFrame")
+    is_path_key = key.endswith((".path", ".eval_path"))
+    return _stage_dataset(value, key) if is_path_key and (is_rows or is_table) else value
 
 
 def _choose_splits(splits: Mapping[str, Any], eval_dataset: Any) -> tuple[Any, Any]:
@@ -67,7 +67,7 @@ def _choose_splits(splits: Mapping[str, Any], eval_dataset: Any) -> tuple[Any, A
 
 
 def _stage_dataset(data: Any, name: str) -> Any:
-    """Write a dataset to a staged folder and return its path. `name` is what error messages call it."""
+    """Write a dataset to a temporary folder and return its path. `name` is what error messages call it."""
     if isinstance(data, str | os.PathLike):
         return data
     if _is_instance(data, "pandas", "DataFrame"):
@@ -99,7 +99,7 @@ def _from_pandas(frame: Any, name: str) -> Any:
     try:
         return datasets.Dataset.from_pandas(frame, preserve_index=False)
     except unfit:
-        for column, values in frame.items():  # Arrow's errors do not all name it
+        for column, values in frame.items():  # find the column, which Arrow's error may not name
             try:
                 pa.array(values, from_pandas=True)
             except unfit as error:
@@ -118,7 +118,7 @@ def _is_instance(value: Any, module: str, name: str) -> bool:
 
 
 def _write_table(dataset: Any, folder: Path) -> str:
-    """Save a `Dataset` as Arrow and return its digest. Parquet cannot hold a tool call with no arguments."""
+    """Save a `Dataset` as Arrow files and return their hash. Parquet could not store an empty dict."""
     import datasets
 
     data_format = dataset.format
@@ -136,7 +136,7 @@ def _write_table(dataset: Any, folder: Path) -> str:
 
 
 def _write_rows(rows: Iterable[Any], name: str, folder: Path) -> str:
-    """Save rows as a JSON array and return its digest. One row per line makes line numbers row numbers."""
+    """Save rows as a JSON array and return its hash. Each row gets a line, so errors can name the row."""
     with (folder / ROWS).open("w", encoding="utf-8") as file:
         for number, row in enumerate(rows):
             if not isinstance(row, Mapping):

@@ -33,9 +33,10 @@ with open(__file__.removesuffix(".py") + ".pickle", "rb") as _file:
 def reward_overrides(
     rewards: Rewards | None, weights: Weights | None, given_keys: set[str]
 ) -> dict[str, Any]:
-    """Stage the rewards, and return overrides that name and weigh them.
+    """Pickle reward functions to a temporary file, and return the config overrides that load and weigh them.
 
-    `given_keys` are the keys of the caller's overrides. A `reward=` among those is added to the callables.
+    `given_keys` are the config keys that the caller has overridden already. If `reward` is one of them, that
+    reward is summed with the functions.
     """
     named = _name_rewards(rewards)
     if weights is not None and not isinstance(weights, Mapping):
@@ -90,7 +91,7 @@ def _function_name(reward: Any) -> str:
 
 def _write_rewards(named: dict[str, Reward], folder: Path) -> str:
     """Pickle the rewards, write the Python file that loads them, and return their digest."""
-    # Unlike a pickle's bytes, this hash is the same in another notebook kernel or cell.
+    # Unlike its pickle, a function's `datasets` hash stays the same after a notebook's kernel restarts.
     from datasets.fingerprint import Hasher
 
     with (folder / "callables.pickle").open("wb") as file:
@@ -101,8 +102,8 @@ def _write_rewards(named: dict[str, Reward], folder: Path) -> str:
             parts = [Hasher.hash(list(named.items())), *sorted(map(str, map(source_digest, pickler.files)))]
         except Exception as error:  # whatever an object's `__reduce__` raises
             raise UserError(
-                f"The rewards ({', '.join(named)}) run in another process, and cannot be sent there: "
-                f"{first_line(error)}. Make such a client, lock or connection inside the function."
+                f"The rewards ({', '.join(named)}) run in another process, but cannot be pickled: "
+                f"{first_line(error)}. Create any client, lock or connection inside the reward function."
             ) from error
     digest = hashlib.sha256(repr(parts).encode()).hexdigest()
     (folder / "callables.py").write_text(LOADER.format(digest=digest))
@@ -110,9 +111,9 @@ def _write_rewards(named: dict[str, Reward], folder: Path) -> str:
 
 
 class _RewardPickler(cloudpickle.Pickler):
-    """A pickler that records the files of the caller's own modules.
+    """A pickler that records the source files of the user's modules that the pickled rewards refer to.
 
-    A pickle only names those modules, but editing one changes the reward, so they enter the digest.
+    A pickle holds only those modules' names, so their files are hashed too, to detect an edited reward.
     """
 
     def __init__(self, file: IO[bytes]) -> None:

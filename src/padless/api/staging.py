@@ -20,8 +20,8 @@ from padless.errors import UserError
 from padless.paths import cache_folder, draft_folder
 
 IN_USE = ".in_use"  # the suffix of a folder's lock file
-# A process that cleans up once its stdin closes. That happens even if the caller is killed, as it is when a
-# notebook's kernel restarts.
+# A script that removes the temporary folders once its stdin closes, which happens even if the process that
+# called `padless.train` is killed.
 JANITOR = """import sys
 sys.stdin.read()
 sys.path[:] = sys.argv[1:]
@@ -60,18 +60,20 @@ def stage(kind: str, write: Callable[[Path], str]) -> Path:
             try:
                 draft.rename(folder)
             except OSError:
-                # Another call made the folder. Replacing each file repairs it without disturbing its readers.
+                # It exists already and may be in use, so replace its files one by one, in case of damage.
                 for file in draft.iterdir():
                     file.replace(folder / file.name)
     except OSError as error:
         if not error.filename or not Path(error.filename).is_relative_to(root.parent):
             raise
-        raise UserError(f"Cannot write in {root}: {error.strerror}. Set PADLESS_CACHE.") from error
+        raise UserError(
+            f"Cannot write in {root}: {error.strerror}. Set PADLESS_CACHE to a writable folder."
+        ) from error
     return folder
 
 
 def remove_unused() -> None:
-    """Remove every staged folder that no call has locked, including those that a crash left behind."""
+    """Remove the temporary folders that no running `padless.train` call uses, even those left by a crash."""
     for lock in _root().glob(f"*{IN_USE}"):
         with suppress(OSError), _global_lock(), lock.open("r+") as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # raises while a call holds it
@@ -89,7 +91,7 @@ def _lock_in_use(folder: Path) -> None:
 
 
 def _global_lock() -> FileLock:
-    """Return the lock that keeps one call from locking a file that another is about to remove."""
+    """Return the lock that stops a `padless.train` call from claiming a folder that is being removed."""
     return FileLock(_root().with_name("python.lock"))
 
 

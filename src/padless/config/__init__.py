@@ -1,4 +1,4 @@
-"""The typed schemas of the config. Each key has its help text, allowed values and resume policy."""
+"""The config's dataclasses. Each field has help text, allowed values and a rule for resumed runs."""
 
 from padless.config.data import ColumnsConfig, DataConfig, SamplerConfig
 from padless.config.env import EnvConfig

@@ -9,7 +9,7 @@ from padless.config.fields import LocatedSection, Resume, choice, number, sectio
 from padless.errors import UserError
 
 BUILT_IN_TASKS = ("cities", "drawers", "calculator")
-# Keys of `data` that a mix's sources and the evaluation sets cannot set for themselves.
+# Keys of `data` that have one value per run, so no entry of `data.sources` or `eval.sets` may set them.
 RUN_WIDE_KEYS = ("max_length", "chat_template", "template_kwargs", "sources", "compat_version")
 RESERVED_TEMPLATE_KWARGS = {
     "messages",
@@ -18,7 +18,7 @@ RESERVED_TEMPLATE_KWARGS = {
     "continue_final_message",
     "chat_template",
 }
-# The values of `data.source` that read each key. Any other source would ignore the key, and so refuses it.
+# For each key of `data`, the values of `data.source` that use it. Setting it with any other is an error.
 _SOURCES_OF_KEY = {
     "size": (*BUILT_IN_TASKS, "env"),
     "path": ("file",),
@@ -34,7 +34,7 @@ _SOURCES_OF_KEY = {
 
 @dataclass
 class ColumnsConfig:
-    """The dataset column that plays each role. A role that is null is looked for under its usual names."""
+    """Which dataset column holds the prompt, the answer and so on. If null, the usual names are tried."""
 
     prompt: str | None = setting(None, help="The column that holds the prompt, as text or as messages.")
     completion: str | None = setting(None, help="The column that holds the reply to train on.")
@@ -61,8 +61,16 @@ class ColumnsConfig:
 class DataConfig(LocatedSection):
     """Where the rows come from, and how they are turned into tokens."""
 
+    USUAL_LOCATION = "data"
+
     source: str = choice(
-        *BUILT_IN_TASKS, "file", "hub", "env", "mix", help="Where the rows come from. Set it with `data=`."
+        *BUILT_IN_TASKS,
+        "file",
+        "hub",
+        "env",
+        "mix",
+        help="Where the rows come from: a built-in toy dataset (cities, drawers, calculator), local files, "
+        "the Hub, an environment, or a mix of datasets. Set it with `data=`.",
     )
     path: Any = setting(None, help="The training data: a file, a folder or a glob, or a list of them.")
     eval_path: Any = setting(None, help="The held-out data, in the same forms as `data.path`.")
@@ -88,14 +96,16 @@ class DataConfig(LocatedSection):
     columns: ColumnsConfig = section(ColumnsConfig)
     ignore_columns: list[str] = setting([], help="Columns that are never shown to the model.")
     strict_columns: bool = setting(
-        True, help="Stop with an error if a column that seems to matter, such as `context`, would go unused."
+        True,
+        help="Stop with an error if the dataset has an unused column whose name suggests that it matters, "
+        "such as `context`.",
     )
     max_length: int = number(
         2048,
         at_least=2,
         help="The most tokens in a sequence, prompt and reply together. Longer rows are dropped, never "
-        "truncated. In RL a prompt must leave room for `rollout.max_new_tokens`, so the defaults allow it "
-        "3,072 tokens. With an environment, a resume may not change it.",
+        "truncated. In RL, a prompt may have this many tokens minus `rollout.max_new_tokens`. It cannot "
+        "change on a resume if the run has an environment.",
     )
     max_dropped: float = number(
         0.1,
@@ -117,12 +127,16 @@ class DataConfig(LocatedSection):
         help="A template that rewrites the first user turn. `{prompt}` stands for that turn's text, and "
         "`{topic}` for the column `topic`.",
     )
-    size: int = number(120, at_least=1, help="The number of training rows of a built-in task or `data=env`.")
+    size: int = number(
+        120,
+        at_least=1,
+        help="The number of training rows to generate for a built-in toy dataset, or for `data=env`.",
+    )
     sources: dict[str, Any] = setting(
         {},
         help="The datasets of `data=mix` by name, as in `+data.sources.math={path:math.csv,weight:2}`. Each "
-        "takes the keys of `data`, and `weight`, `reward` and `env`. Only a branch may change a weight, and "
-        "`reward` and `env` follow the rules of the run's own.",
+        "takes the keys of `data`, a sampling `weight`, and its own `reward` and `env`. Changing a weight "
+        "needs a new run. Its `reward` and `env` keys can change on resume if the top-level ones can.",
     )
     compat_version: int = number(
         2,
@@ -130,19 +144,19 @@ class DataConfig(LocatedSection):
         below=3,
         resume=Resume.BRANCH,
         help="Leave this alone. It is 1 in runs begun by early releases, so that they resume with the same "
-        "rows: a mix is split source by source, a weight of 0 gives each unweighted source an equal share, "
-        "and a `samples.jsonl` keeps its truncated replies.",
+        "rows. Under 1, each dataset of a mix gets its held-out split separately, a weight of 0 gives the "
+        "unweighted datasets equal shares, and a `samples.jsonl` used as data keeps its truncated replies.",
     )
 
     def key(self, name: str) -> str:
-        """Return a key's full name for messages: `data.path`, or `data.sources.math.path` in a mix."""
-        key = self._key("data", name)
-        if key.startswith("eval.") and name in ("eval_path", "eval_split"):  # a set has only held-out rows
+        """Return a field's full config key for messages, such as `data.path` or `data.sources.math.path`."""
+        key = super().key(name)
+        if key.startswith("eval.") and name in ("eval_path", "eval_split"):  # typed as `path` and `split`
             return self.key(name.removeprefix("eval_"))
         return key
 
     def option(self, source: str) -> str:
-        """Return how the user selects `source` here: `data=hub`, or `source=hub` in a mix."""
+        """Return what a user types to choose `source`: `data=hub`, or `source=hub` inside `data.sources`."""
         return f"data={source}" if self.key("source") == "data.source" else f"source={source}"
 
     def check(self) -> None:
@@ -150,7 +164,9 @@ class DataConfig(LocatedSection):
         for name, sources in _SOURCES_OF_KEY.items():
             if self.source not in sources and getattr(self, name) != getattr(defaults, name):
                 if self.source == "mix":
-                    raise UserError(f"In a mix, each source has its own {name}: data.sources.<name>.{name}.")
+                    raise UserError(
+                        f"With data=mix, set {name} for each dataset: data.sources.<name>.{name}."
+                    )
                 raise UserError(f"{key(name)} needs {' or '.join(map(self.option, sources))}.")
         for name in ("path", "eval_path"):
             paths = as_list(getattr(self, name))
@@ -159,7 +175,7 @@ class DataConfig(LocatedSection):
         if self.source == "env" and self.prompt_template is not None:
             raise UserError(
                 f"{self.option('env')} has no columns for {key('prompt_template')}. "
-                "Write the prompt in reset."
+                "Build the prompt in the environment's `reset` method instead."
             )
         if self.max_dropped > 1:
             raise UserError(f"{key('max_dropped')} is a share from 0 to 1, not {self.max_dropped:g}.")
@@ -174,7 +190,7 @@ class DataConfig(LocatedSection):
                 f"{key('eval_fraction')} cannot go with {key('eval_path')} or {key('eval_split')}."
             )
         if reserved := RESERVED_TEMPLATE_KWARGS & self.template_kwargs.keys():
-            raise UserError(f"data.template_kwargs cannot set {min(reserved)}.")
+            raise UserError(f"data.template_kwargs cannot set {min(reserved)}, which padless sets itself.")
         try:
             "".encode(self.encoding)
         except LookupError:
@@ -183,7 +199,7 @@ class DataConfig(LocatedSection):
 
 @dataclass
 class SamplerConfig:
-    """Which examples share a step."""
+    """The order in which training examples are put into batches."""
 
     name: str = choice(
         "shuffled", "sequential", "bucketed", help="The order of the examples. Set it with `sampler=`."
@@ -192,7 +208,8 @@ class SamplerConfig:
     num_buckets: int | None = number(
         None,
         at_least=1,
-        help="The number of length buckets of `sampler=bucketed`. null is one for each batch, up to 128.",
+        help="For `sampler=bucketed`, the number of buckets that examples are sorted into by length. null "
+        "makes one for each batch of an epoch, up to 128.",
     )
 
     def check(self) -> None:

@@ -2,38 +2,38 @@
 
 `conf/` writes them with three resolvers:
 
-    ${default:4096,{cities:2048}}     4096, or 2048 on the built-in task `cities`
-    ${default_lr:1e-6,{cities:1e-5}}  the same, and ten times higher under LoRA
-    ${by_engine:256,1024}             256, or 1024 with vLLM. It follows the engine on a resume too
+    ${default:4096,{cities:2048}}     4096, or 2048 with `data=cities` (a built-in toy dataset)
+    ${default_lr:1e-6,{cities:1e-5}}  likewise, but multiplied by 10 under LoRA
+    ${by_engine:256,1024}             256, or 1024 with `engine=vllm`; evaluated again on every resume
 
-The first two also mark a key that the user has not set. Such a key takes the first of:
+`default` and `default_lr` also mark a config key that the user has not set. Such a key takes the first of:
 
-1. its value in the checkpoint that the run resumes or branches from (`apply_defaults`);
+1. its value in the checkpoint that the run starts from (`apply_defaults`);
 2. a value fitted to the user's rows, once they have loaded (`fit_defaults`);
 3. the value that the resolver gives.
 
-A default that changes in a later release must be written in this form, and a new key must be listed in
-`LEGACY_VALUES`. Older checkpoints then resume as they would have.
+A default that changes in a later release must be written as `${default:...}`, and a new key must be listed in
+`LEGACY_VALUES`, so that older checkpoints resume with their original settings.
 """
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict
-from typing import Any
+from typing import Any, cast
 
 from hydra.core.config_store import ConfigStore
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 
 from padless.config.data import BUILT_IN_TASKS
 from padless.config.loss import KTOLossConfig
 from padless.config.run import RunConfig
-from padless.config.tree import Tree, get_nested, iter_leaves
+from padless.config.tree import Tree, get_nested, iter_leaves, structured_config
 
 LORA_LR_FACTOR = 10
 REMOTE_IMPORTANCE_CAP = 2.0  # the default of loss.importance_cap with vLLM
 MIN_STEPS_PER_EPOCH = 20  # the default batch size is halved until an epoch has this many steps
 MIN_BATCH_SIZE = 8
 MAX_LABEL_IMBALANCE = 2  # KTO's weights stay equal until one label is more than this many times as frequent
-# Keys that some checkpoints predate, each with the value under which such a run behaves as it did.
+# Config keys that old checkpoints lack, each with the value that reproduces the older behaviour on a resume.
 LEGACY_VALUES: dict[str, Any] = {
     "data.compat_version": 1,
     "data.max_dropped": 1.0,
@@ -58,13 +58,15 @@ LEGACY_VALUES: dict[str, Any] = {
 
 
 def register_defaults(schema: type) -> None:
-    """Register the resolvers of `conf/`, and store a recipe's schema in Hydra as the config `schema`."""
+    """Register the OmegaConf resolvers that `conf/` uses, and store a recipe's config class in Hydra."""
     for name, resolver in {"default": _default, "default_lr": _default_lr, "by_engine": _by_engine}.items():
         OmegaConf.register_new_resolver(name, resolver, replace=True)
-    node = OmegaConf.structured(schema)
-    # vLLM has other kernels, and maybe older weights. Set in the schema, this holds for users' own YAML too.
+    node = structured_config(schema)
+    # vLLM's log-probs differ from the trainer's, so importance weights are on by default with it. This is set
+    # in the schema and not in `conf/`, so that it also applies to users' own YAML files.
     if OmegaConf.select(node, "loss.importance_cap", default="absent") is None:
-        node.loss.importance_cap = f"${{by_engine:null,{REMOTE_IMPORTANCE_CAP}}}"
+        cap = f"${{by_engine:null,{REMOTE_IMPORTANCE_CAP}}}"
+        node = cast(DictConfig, OmegaConf.merge(node, {"loss": {"importance_cap": cap}}))
     ConfigStore.instance().store("schema", node)
 
 
@@ -82,7 +84,7 @@ def _by_engine(local: Any, vllm: Any, *, _root_: Any) -> Any:
 
 
 def is_default(value: Any) -> bool:
-    """Return whether an unresolved value is a `${default:...}` or `${default_lr:...}`, and so is unset."""
+    """Return whether a raw config value is `${default:...}` or `${default_lr:...}`, not set by the user."""
     return isinstance(value, str) and value.startswith("${default")
 
 
@@ -95,19 +97,20 @@ def is_computed_default(value: Any) -> bool:
 def apply_defaults(
     config: Tree, stored: Tree, overridden: Collection[str] = (), from_rewards: bool = True
 ) -> frozenset[str]:
-    """Settle the defaults of an unresolved `config` in place, and return the keys that are still unset.
+    """Fill in the defaults that depend on a checkpoint or on other keys, changing the raw `config` in place.
 
     `stored` is the config of the checkpoint that the run starts from, or empty. `overridden` lists the keys
-    and groups that the command line names. `from_rewards` is the recipe's argument of that name. A key is
-    still unset if neither the user, a checkpoint nor a built-in task has chosen its value.
+    and groups on the command line. `from_rewards` is whether the recipe needs a reward. Return the config
+    keys that may still be fitted to the data: those set by neither the user, a checkpoint nor a toy dataset.
     """
     unset_warmups = [key for key in ("warmup_steps", "warmup_ratio") if is_default(config["scheduler"][key])]
     if stored:
         _keep_stored_values(config, stored, overridden)
     if len(unset_warmups) == 1:  # the user chose the other way to give the warm-up
         config["scheduler"][unset_warmups[0]] = 0
-    _choose_auto_reward(config, from_rewards)
-    if stored or OmegaConf.create(config).data.source in BUILT_IN_TASKS:
+    resolved = OmegaConf.create(config)
+    _choose_auto_reward(config["reward"]["weights"], resolved, from_rewards)
+    if stored or resolved.data.source in BUILT_IN_TASKS:
         return frozenset()
     return frozenset(".".join(key) for key, value in iter_leaves(config) if is_default(value))
 
@@ -116,7 +119,7 @@ def _keep_stored_values(config: Tree, stored: Tree, overridden: Collection[str])
     """Give each key that the user has left alone the value that it has in the checkpoint's config."""
     stored_values, schema_values = dict(iter_leaves(stored)), dict(iter_leaves(asdict(RunConfig())))
     overridden = {*overridden, *(f"{group}.name" for group in overridden)}  # `env=none` sets env.name
-    # A branch may leave or enter a built-in task. That task's defaults apply to no other data.
+    # If the data changes from or to a built-in toy task, drop the stored defaults that depend on the task.
     crossed_tasks = ({stored["data"]["source"]} ^ {config["data"]["source"]}) & set(BUILT_IN_TASKS)
     for key, value in list(iter_leaves(config)):
         name = ".".join(key)
@@ -129,12 +132,10 @@ def _keep_stored_values(config: Tree, stored: Tree, overridden: Collection[str])
             get_nested(config, key[:-1])[key[-1]] = stored_values.get(key, LEGACY_VALUES.get(name, value))
 
 
-def _choose_auto_reward(config: Tree, from_rewards: bool) -> None:
-    """Settle `reward=auto`: f1 on `data=cities` and under `eval_only`, and otherwise no reward."""
-    weights = config["reward"]["weights"]
+def _choose_auto_reward(weights: Tree, resolved: DictConfig, from_rewards: bool) -> None:
+    """Resolve `reward=auto`: word-overlap F1 with `data=cities` or `eval_only`, else no reward."""
     if not is_default(weights.get("f1")):
         return
-    resolved = OmegaConf.create(config)
     if resolved.env.name != "none":  # the environment gives the reward
         del weights["f1"]
     elif resolved.reward.weights.f1 is None:
@@ -150,11 +151,11 @@ def fit_defaults(
     num_rows: int | None,
     count_labels: Callable[[], tuple[float, float]] | None,
 ) -> list[str]:
-    """Fit `train.batch_size` and KTO's weights to the data if they are unset, and return a note for each.
+    """Adapt `train.batch_size` and KTO's weights to the data if the user left them unset. Return log notes.
 
-    `cfg` is changed in place, since the recipe holds the same sections, and so is `stored`, the copy that
-    checkpoints keep. `num_rows` is the length of an epoch, or None if nothing is trained. For labelled data,
-    `count_labels` returns how many true and how many false labels a drawn row has on average.
+    Both `cfg` and `stored` (the copy that checkpoints save) are changed in place. `num_rows` is the length of
+    an epoch, or None if nothing is trained. For KTO's data, `count_labels` returns the mean numbers of true
+    and of false labels per training row.
     """
     notes = []
     loss = getattr(cfg, "loss", None)
@@ -171,7 +172,7 @@ def fit_defaults(
 
     train = cfg.train
     if "train.batch_size" in unset_keys and num_rows is not None and train.max_steps is None:
-        # The number of epochs plays no part, so that more epochs give more steps and not larger ones.
+        # The batch size ignores `train.epochs`, so that more epochs give more steps and not larger batches.
         size = train.batch_size
         while size // 2 >= max(MIN_BATCH_SIZE, train.minibatches) and num_rows < MIN_STEPS_PER_EPOCH * size:
             size //= 2

@@ -10,7 +10,7 @@ from padless.errors import UserError
 # Built-in environments are named, not given by path, so that a stored config works in any installation.
 BUILT_IN_PREFIX = "builtin:"
 TASKS = Path(__file__).resolve().parents[1] / "envs" / "tasks"
-# The settings of `conf/env/<name>.yaml`, for a data source or an evaluation set that says `env: <name>`.
+# What `env: <name>` means in an entry of `data.sources` or `eval.sets`. It mirrors `conf/env/<name>.yaml`.
 BUILT_IN_ENVS: dict[str, dict[str, Any]] = {
     "drawers": {"name": "text", "max_turns": 2},
     "calculator": {"name": "tools", "max_turns": 3},
@@ -24,16 +24,25 @@ class EnvConfig(LocatedSection):
     Checkpoints store a digest of this class's `repr`, so its name and the order of its fields must stay.
     """
 
-    name: str = choice("none", "text", "tools", help="The kind of environment. Set it with `env=`.")
+    USUAL_LOCATION = "env"
+
+    name: str = choice(
+        "none",
+        "text",
+        "tools",
+        help="The kind of environment for multi-turn RL: none, one that answers in text, or one with tools. "
+        "Set it with `env=`.",
+    )
     path: str | None = setting(
         None,
         resume=Resume.SAME_FILES,
-        help="The Python file that defines the environment, or `builtin:<task>`.",
+        help="The Python file that defines the environment, or `builtin:drawers` or `builtin:calculator`.",
     )
     max_turns: int = number(
         10,
         at_least=1,
-        help="The most replies that the model gives in an episode. The last still reaches the environment.",
+        help="The most replies that the model gives in an episode. The environment still receives the last "
+        "reply.",
     )
     timeout: float | None = number(
         60.0,
@@ -45,12 +54,13 @@ class EnvConfig(LocatedSection):
         256,
         at_least=1,
         resume=Resume.FREE,
-        help="The most environment instances alive, and calls in flight, on each rank.",
+        help="The most episodes that each rank runs at once, each with its own environment object.",
     )
     response_template: str | None = setting(
         None,
-        help="How to find tool calls in a reply: a built-in template's name, or a JSON file. null uses the "
-        "tokenizer's template, or the built-in one that fits.",
+        help="How to parse tool calls out of a reply: the name of a built-in parsing template, or a JSON "
+        "file. null uses the tokenizer's response template, or else a built-in one that matches its chat "
+        "template.",
     )
     main_thread: bool = setting(
         False,
@@ -62,8 +72,8 @@ class EnvConfig(LocatedSection):
         3,
         at_least=1,
         resume=Resume.FREE,
-        help="Stop the run after this many steps in a row in which every tool call fails, or every call of "
-        "one broken tool. null never stops.",
+        help="Stop the run after this many steps in a row in which all tool calls fail, or all calls of one "
+        "tool do. null never stops.",
     )
 
     @property
@@ -74,12 +84,8 @@ class EnvConfig(LocatedSection):
     def built_in(self) -> bool:
         return str(self.path).startswith(BUILT_IN_PREFIX)
 
-    def key(self, name: str) -> str:
-        """Return a key's full name for messages: `env.path`, or `data.sources.game.env.path` in a mix."""
-        return self._key("env", name)
-
     def file(self) -> Path:
-        """Return the Python file that `path` stands for."""
+        """Return the Python file that defines the environment, which is bundled for `builtin:<name>`."""
         if self.built_in:
             tasks = {BUILT_IN_PREFIX + file.stem: file for file in sorted(TASKS.glob("[!_]*.py"))}
             if self.path not in tasks:

@@ -1,26 +1,26 @@
-"""Dataclass fields that carry a config key's help text, its allowed values and its resume policy."""
+"""Dataclass fields that carry a config key's help text, allowed values and rule for resumed runs."""
 
 import copy
 import math
 from dataclasses import InitVar, dataclass, field, fields, is_dataclass
 from enum import Enum
-from typing import Any
+from typing import Any, ClassVar
 
 from padless.errors import UserError
 
 
 class Resume(Enum):
-    """Whether a resumed run may change a key. A field that states no policy has its section's."""
+    """What it takes to change a config key during a run. A field that states nothing follows its section."""
 
-    FREE = "yes"  # the key affects speed, memory, reporting or the run's length
-    SAME_DATA = "same tokens"  # the tokenised training data is compared instead of the key
-    SAME_FILES = "same files"  # the key is a location, so the files that it points to are compared instead
-    BRANCH = "branch only"  # the key changes what is optimised; this is the default policy
-    NEVER = "no"  # the key changes what the checkpoint's tensors mean, so not even a branch may change it
+    FREE = "can change on resume"  # the key affects speed, memory, reporting or the run's length
+    SAME_DATA = "can change on resume if the tokenised training data stays the same"
+    SAME_FILES = "can change on resume if it points to identical files"
+    BRANCH = "needs a new run, which may start from a checkpoint"  # the default: it changes the objective
+    NEVER = "needs a new run from step 0"  # the key changes what the checkpoint's tensors mean
 
 
 def setting(default: Any, *, help: str = "", resume: Resume | None = None, **metadata: Any) -> Any:
-    """Declare a config key. Each instance gets its own copy of a list or dict default."""
+    """Declare a config key as a dataclass field. A list or dict default is copied for each instance."""
     metadata |= {"help": help, "resume": resume}
     if isinstance(default, list | dict):
         return field(default_factory=lambda: copy.deepcopy(default), metadata=metadata)
@@ -54,26 +54,28 @@ def number(
 
 
 def section(schema: type, *, resume: Resume | None = None) -> Any:
-    """Declare a nested section. `resume` applies to each of its keys that states no policy of its own."""
+    """Declare a nested config section. `resume` is the default rule for changing its keys on a resume."""
     return field(default_factory=schema, metadata={"resume": resume})
 
 
 @dataclass
 class LocatedSection:
-    """A section that can appear at several places in the config, and knows at which one it stands.
+    """A config section that can appear under several keys, and remembers under which one it stands.
 
-    `RewardConfig`, for example, is both `reward` and `data.sources.<name>.reward`. Messages name a key with
-    `key()`, so that they show it as the user has to type it.
+    `RewardConfig`, for example, is both `reward` and `data.sources.<name>.reward`. Error messages call
+    `key()` to show a field's name as the user has to type it.
     """
 
-    # An InitVar survives `dataclasses.replace`, yet is no config key and enters no digest or comparison.
+    USUAL_LOCATION: ClassVar[str]  # the section's top-level name, such as `reward`
+    # An InitVar, so that `dataclasses.replace` keeps it but OmegaConf, `repr` and `==` ignore it.
     location: InitVar[str] = field(default="", kw_only=True)
 
     def __post_init__(self, location: str) -> None:
         vars(self)["location"] = location
 
-    def _key(self, usual_location: str, name: str) -> str:
-        return f"{vars(self)['location'] or usual_location}.{name}"
+    def key(self, name: str) -> str:
+        """Return the full config key of the field `name`, such as `data.sources.math.reward.path`."""
+        return f"{vars(self)['location'] or self.USUAL_LOCATION}.{name}"
 
 
 def validate(config: Any, prefix: str = "") -> None:

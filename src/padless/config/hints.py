@@ -168,9 +168,10 @@ VERL_PREFIX = "actor_rollout_ref."
 
 
 def suggest_key(wrong: str, keys: Collection[str], recipes_of_key: dict[str, list[str]]) -> str:
-    """Return a sentence that points from the unknown key `wrong` to the right one, or "" if none is near.
+    """Return a hint such as "Did you mean optimizer.lr?" for the unknown config key `wrong`, or "".
 
-    `keys` are the recipe's keys and groups. `recipes_of_key` lists the bundled recipes that have each key.
+    `keys` are the recipe's config keys and Hydra groups. `recipes_of_key` lists the bundled recipes that have
+    each key.
     """
     if wrong in recipes_of_key:
         return f"Only these recipes have it: {', '.join(recipes_of_key[wrong])}."
@@ -187,7 +188,7 @@ def suggest_key(wrong: str, keys: Collection[str], recipes_of_key: dict[str, lis
     if hint := _translate(name, keys, recipes_of_key):  # as in train.learning_rate
         return hint
 
-    # Compare with every spelling at once, so that the closest wins whichever kind it is.
+    # Last, take the closest spelling among padless's, TRL's and verl's keys together.
     hints = {foreign: _translate(foreign, keys, recipes_of_key) for foreign in _foreign_names()}
     if "." not in wrong:
         hints |= {key.rpartition(".")[2]: f"Did you mean {key}?" for key in reversed(list(keys))}

@@ -1,4 +1,4 @@
-"""What a schema says about its keys: their help text, allowed values and resume policy."""
+"""Looks up the keys of a config dataclass: their help text, allowed values and rule for resumed runs."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -45,9 +45,9 @@ def has_key(schema: type, key: str) -> bool:
 
 
 def resume_policy(schema: type, key: str) -> Resume:
-    """Return whether a resume may change `key`, by the innermost field on its path that states a policy."""
+    """Return whether the config key `key` can change on a resume. A field's rule overrides its section's."""
     if key.startswith(f"{SOURCES}."):
-        # A source's reward and environment follow the rules of the run's own.
+        # `data.sources.<name>.reward.x` has the policy of `reward.x`, and likewise for `env`.
         inside_source = key.split(".")[3:]
         if inside_source[:1] in (["weight"], ["reward"], ["env"]):
             return resume_policy(RunConfig, ".".join(inside_source))
@@ -56,7 +56,8 @@ def resume_policy(schema: type, key: str) -> Resume:
     top_level = _field_types(schema).get(path[0])
     is_teacher = _is_section(top_level) and issubclass(top_level, TeacherConfig)  # type: ignore[arg-type]
     if path[0] not in _field_types(RunConfig) and not is_teacher:
-        # A recipe's own section may reuse a class such as ModelConfig, but nothing compares its files.
+        # A section that a recipe adds may reuse ModelConfig, say, but a resume would not compare its files.
+        # So ignore the policies of its fields.
         path = path[:1]
 
     policy = Resume.BRANCH
@@ -79,7 +80,7 @@ def _field_types(schema: type) -> dict[str, Any]:
 
 
 def _metadata(schema: type, name: str) -> Mapping[str, Any]:
-    """Return a field's metadata. A subclass that only changes a default keeps its base's help and policy."""
+    """Return a field's metadata. A subclass that redefines the field inherits its help and resume rule."""
     inherited: dict[str, Any] = {}
     for base in reversed(schema.__mro__):
         if spec := getattr(base, "__dataclass_fields__", {}).get(name):

@@ -52,7 +52,9 @@ class PolicyLossConfig:
     clip_low: float = number(
         0.2, at_least=0, below=1, help="The probability ratio is clipped from below at 1 - clip_low."
     )
-    clip_high: float = number(0.2, at_least=0, help="The probability ratio is clipped at 1 + clip_high.")
+    clip_high: float = number(
+        0.2, at_least=0, help="The probability ratio is clipped from above at 1 + clip_high."
+    )
     reduction: str = choice(
         "sequence_mean",
         "token_mean",
@@ -72,16 +74,16 @@ class PolicyLossConfig:
     importance_cap: float | None = number(
         None,
         above=0,
-        help="Weigh each token by min(trainer's probability / sampler's probability, cap), to correct for "
-        "bf16 rounding and stale samples. null turns this off. If left at its default, it follows `engine` "
-        "on a resume.",
+        help="Weigh each token by min(its probability in the trainer / its probability when it was sampled, "
+        "this cap), to correct for bf16 rounding and samples from older weights. null turns this off. If "
+        "you do not set it, it changes with `engine`, even on a resume.",
     )
 
     def check(self) -> None:
         if self.surrogate != "cispo":
             return
         if not self.importance_cap:
-            raise UserError("CISPO needs loss.importance_cap, where it truncates its weights.")
+            raise UserError("CISPO needs loss.importance_cap, the upper limit of its importance weights.")
         for key in ("ratio", "clip_low", "clip_high"):
             if getattr(self, key) != getattr(PolicyLossConfig, key):
                 raise UserError(
@@ -101,14 +103,15 @@ class GRPOLossConfig(PolicyLossConfig):
     resample_rounds: int = number(
         0,
         at_least=0,
-        help="The most extra batches that a step draws to replace groups whose rewards are all equal (DAPO).",
+        help="The most extra batches of prompts that a step samples, to replace groups whose rewards are "
+        "all equal (DAPO's dynamic sampling).",
     )
     overlong_fraction: float = number(
         0.0,
         at_least=0,
         below=1,
-        help="A completion that reaches into this last share of `rollout.max_new_tokens` gets a penalty that "
-        "grows linearly to 1 (DAPO).",
+        help="DAPO's length penalty. With 0.2, it grows linearly from 0 to 1 over the last 20% of "
+        "`rollout.max_new_tokens`. 0 turns it off.",
     )
 
 
@@ -127,7 +130,7 @@ class PPOLossConfig(PolicyLossConfig):
         1e-5, at_least=0, help="The critic's peak learning rate. By default it is `optimizer.lr`."
     )
     missing_eos_penalty: float = number(
-        0.0, at_least=0, help="The amount taken off the score of a completion that was cut off."
+        0.0, at_least=0, help="The amount taken off the reward of a completion that hit the length limit."
     )
     critic_warmup_steps: int | None = number(
         0,
@@ -146,8 +149,8 @@ class PPOLossConfig(PolicyLossConfig):
     def critic_warmup(self, steps: int, policy_has_moved: bool) -> int:
         """Return the number of initial steps in which only the critic learns, in a run of `steps` steps.
 
-        The default leaves the policy at least one step. It is 0 once the policy has been updated, so that
-        extending a run does not pause the policy again.
+        If `critic_warmup_steps` is null, that is a tenth of the run, at most 20 and never every step. It is
+        then 0 once the policy has been updated, so that extending a run does not pause the policy again.
         """
         if self.critic_warmup_steps is None:
             return 0 if policy_has_moved else min(math.ceil(steps / 10), 20, steps - 1)
@@ -169,8 +172,9 @@ class KTOLossConfig:
     desirable_weight: float = number(
         1.0,
         at_least=0,
-        help="The weight of replies labelled good. If you set neither weight and one label is over twice as "
-        "frequent, the rarer label's weight becomes that ratio.",
+        help="The weight of replies labelled good. If you set neither this nor `loss.undesirable_weight`, "
+        "and one label is over twice as frequent as the other, the rarer label's weight becomes the ratio "
+        "of their counts.",
     )
     undesirable_weight: float = number(1.0, at_least=0, help="The weight of replies labelled bad.")
 
@@ -205,13 +209,14 @@ class DistillLossConfig:
     reduction: str = choice(
         "token_mean",
         "sequence_mean",
-        help="How token losses are averaged: over all tokens, or within each sequence and then over them.",
+        help="How token losses are averaged: over all tokens, or within each sequence and then over "
+        "sequences.",
     )
     importance_cap: float = number(
         2.0,
         above=0,
-        help="`loss=sampled_kl` weighs each token by min(student's probability / sampler's probability, "
-        "cap), to correct for later minibatches and stale samples.",
+        help="`loss=sampled_kl` weighs each token by min(the student's current probability / its "
+        "probability when it was sampled, this cap), to correct for updates made since sampling.",
     )
 
     OWNERS: ClassVar = {"beta": "jsd", "importance_cap": "sampled_kl"}  # the only loss that reads each key

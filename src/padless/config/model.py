@@ -11,6 +11,8 @@ from padless.errors import UserError
 class ModelConfig(LocatedSection):
     """The model to train, and how to load and save it."""
 
+    USUAL_LOCATION = "model"
+
     name_or_path: str = setting(
         "???",
         resume=Resume.SAME_FILES,
@@ -44,13 +46,9 @@ class ModelConfig(LocatedSection):
         0.0,
         at_least=0,
         resume=Resume.BRANCH,
-        help="The weight of a mixture of experts' load-balancing loss. null takes the value in the model's "
-        "config, but 0 in RL.",
+        help="The weight of the load-balancing loss of a mixture-of-experts model. null takes the value in "
+        "the model's config, but 0 in RL.",
     )
-
-    def key(self, name: str) -> str:
-        """Return a key's full name for messages: `model.base`, or `teacher.base` for a teacher."""
-        return self._key("model", name)
 
     def check(self) -> None:
         for token in self.add_tokens:
@@ -60,7 +58,7 @@ class ModelConfig(LocatedSection):
 
 @dataclass
 class TeacherConfig:
-    """A frozen model with the policy's tokenizer. A recipe's schema may have several such sections."""
+    """A frozen teacher model to distil from. It shares the policy's tokenizer. A recipe may have several."""
 
     name_or_path: str | None = setting(
         None,
@@ -78,7 +76,9 @@ class TeacherConfig:
         help="If the teacher is an adapter, the base model to use instead of the one that it names.",
     )
     base_revision: str | None = setting(
-        None, resume=Resume.SAME_FILES, help="The branch, tag or commit of that adapter's base model."
+        None,
+        resume=Resume.SAME_FILES,
+        help="If the teacher is an adapter, the branch, tag or commit of its base model.",
     )
     quantize: str | None = choice(None, "nf4", help="`nf4` holds the teacher's weights in 4 bits.")
 
@@ -103,8 +103,8 @@ class LoraConfig:
     )
     experts: bool | None = setting(
         True,
-        help="Whether a mixture's routed experts and routers get adapters. null leaves that to peft, which "
-        "adapts them in some model families.",
+        help="Whether a mixture-of-experts model's routed experts and routers get adapters. null leaves "
+        "that to peft, which adapts them in some model families.",
     )
     modules_to_save: list[str] = setting([], help="Modules that are trained in full beside the adapters.")
     tokens: Any = setting(
@@ -117,7 +117,7 @@ class LoraConfig:
         is_list = isinstance(self.tokens, list) and all(isinstance(token, str) for token in self.tokens)
         if self.tokens != "auto" and not is_list:
             raise UserError(f"lora.tokens must be auto or a list of quoted tokens, not {self.tokens!r}.")
-        # None and [] are the values that a run keeps if it began before these two keys existed.
+        # experts=None and tokens=[] also count as unset: runs resumed from old checkpoints have those values.
         are_unset = self.experts in (True, None) and self.tokens in ("auto", [])
         if not self.rank and not (are_unset and replace(self, experts=True, tokens="auto") == LoraConfig()):
             raise UserError(

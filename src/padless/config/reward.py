@@ -16,10 +16,12 @@ class RewardConfig(LocatedSection):
     Checkpoints store a digest of this class's `repr`, so its name and the order of its fields must stay.
     """
 
+    USUAL_LOCATION = "reward"
+
     weights: dict[str, float] = setting(
         {},
-        help="The weight of each reward in the sum, by name. `reward=` sets one to 1, and "
-        "`+reward.weights.exact=0.5` adds another.",
+        help="The weight of each reward in the sum, by name. `reward=math` gives `math` a weight of 1, and "
+        "`+reward.weights.exact=0.5` adds a second reward.",
     )
     path: str | None = setting(
         None, resume=Resume.SAME_FILES, help="For `reward=file`, the Python file with the reward function."
@@ -63,17 +65,13 @@ class RewardConfig(LocatedSection):
         4096,
         at_least=1,
         resume=Resume.FREE,
-        help="The most token positions in one forward pass of the reward model.",
+        help="The most tokens, padding included, in one forward pass of the reward model.",
     )
 
-    def key(self, name: str) -> str:
-        """Return a key's full name for messages: `reward.path`, or `data.sources.math.reward.path`."""
-        return self._key("reward", name)
-
     def part_weights(self) -> dict[str, float]:
-        """Return the weight of each term of the reward, by name.
+        """Return the weight of each reward in the sum, by name.
 
-        The listed `functions` replace the term `file`, whose weight multiplies theirs.
+        If `functions` lists names, each gets its own weight times `weights["file"]`, and `file` is left out.
         """
         weights = {name: weight for name, weight in self.weights.items() if name in REWARDS}
         scale = weights.pop("file") if self.functions else 1
@@ -85,7 +83,7 @@ class RewardConfig(LocatedSection):
             raise UserError(f"{functions} needs reward=file.")
         for name in self.functions:
             if name in (*REWARDS, "mean"):
-                raise UserError(f"{functions}: `{name}` is one of padless's curves. Rename the function.")
+                raise UserError(f"{functions}: `{name}` is a built-in metric's name. Rename the function.")
             if self.functions.count(name) > 1:
                 raise UserError(f"{functions} lists {name} twice. Use +{weights}.{name}=2.")
         known = (*REWARDS, *self.functions)

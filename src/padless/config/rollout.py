@@ -1,4 +1,4 @@
-"""Schemas of the `rollout` and `engine` sections: how completions are sampled, and where."""
+"""Schemas of the `rollout` section (how completions are sampled) and `engine` (locally or on vLLM)."""
 
 from dataclasses import dataclass, fields
 from typing import Any
@@ -12,7 +12,12 @@ from padless.errors import UserError
 class EngineConfig:
     """The inference engine that generates completions."""
 
-    name: str = choice("local", "vllm", help="Where completions are generated. Set it with `engine=`.")
+    name: str = choice(
+        "local",
+        "vllm",
+        help="Where completions are generated: in the training processes, or on vLLM servers. Set it with "
+        "`engine=`.",
+    )
     url: Any = setting(
         None, help="The vLLM server's URL, or a list of several. Name each server, not a load balancer."
     )
@@ -32,7 +37,9 @@ class EngineConfig:
         "the run's folder.",
     )
     timeout: float = number(
-        600.0, above=0, help="The seconds for which a vLLM server may be unreachable or silent."
+        600.0,
+        above=0,
+        help="The seconds to wait for an unreachable or silent vLLM server before the run fails.",
     )
     concurrency: int = number(
         512, at_least=1, help="The most requests in flight on each rank, divided among the vLLM servers."
@@ -61,7 +68,9 @@ class EngineConfig:
                     raise UserError(f"engine.{spec.name} needs engine=vllm.")
             return
         if any("@" in url or "?" in url for url in self.urls):  # such a URL may hold a secret: never show it
-            raise UserError("engine.url is stored with the run, so it takes no key. Set VLLM_API_KEY.")
+            raise UserError(
+                "engine.url is stored with the run, so it must hold no API key. Set VLLM_API_KEY."
+            )
         if not self.urls or not all(map(_is_address, self.urls)):
             raise UserError(
                 f"engine.url must be like http://127.0.0.1:8000, or a list of such, not {self.url!r}."
@@ -91,9 +100,9 @@ class RolloutConfig:
     max_new_tokens: int = number(
         256,
         at_least=1,
-        help="The most tokens in one reply. A completion that is cut off scores badly, so if you leave the "
-        "default and most of the first replies are cut off while still reasoning, the run stops before any "
-        "update.",
+        help="The most tokens in one sampled reply. If you leave the default, and it cuts off most of the "
+        "first step's replies in the middle of their reasoning, the run stops before any update and asks "
+        "for a value.",
     )
     stop: list[str] = setting(
         [],
@@ -104,13 +113,15 @@ class RolloutConfig:
         None,
         above=0,
         resume=Resume.FREE,
-        help="The GiB that the local engine may use for its KV cache, recurrent states and, on a CPU, "
-        "reordered weights. null is 2 on a CPU, and half of the free memory on a GPU.",
+        help="The GiB that `engine=local` may use for generation: the KV cache, recurrent layers' states "
+        "and, on a CPU, a faster copy of the weights. null is 2 on a CPU, and half of the free memory on a "
+        "GPU.",
     )
     forfeit: bool = setting(
         True,
-        help="With an environment, an episode that is cut off or fills its context gives up its remaining "
-        "turns and gets the rollout's lowest reward. With false it keeps the reward that it had earned.",
+        help="With an environment, penalise an episode that hits a length limit: its remaining turns are "
+        "played with a placeholder reply, and it gets the lowest reward of the step. With false it keeps "
+        "the reward that it had earned.",
     )
 
     def check(self) -> None:

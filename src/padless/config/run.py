@@ -25,13 +25,13 @@ from padless.errors import UserError
 
 @dataclass
 class EvalConfig:
-    """When and how held-out data is scored. Checkpoints store a digest of these fields, in this order."""
+    """When and how held-out data is scored. Keep the fields' order: checkpoints store a hash of them."""
 
     every: int | None = number(
         50,
         at_least=0,
-        help="Evaluate every this many steps, as well as before the first step and after the last. 0 or null "
-        "evaluates only at those two.",
+        help="Evaluate every this many steps, as well as before the first step and after the last. With 0 "
+        "or null, evaluate only at the start and the end.",
     )
     temperature: float = number(0.0, at_least=0, help="The sampling temperature in evaluation. 0 is greedy.")
     top_k: int | None = number(
@@ -49,8 +49,8 @@ class EvalConfig:
     max_new_tokens: int | None = number(
         None,
         at_least=1,
-        help="The most tokens in one reply in evaluation. null is `rollout.max_new_tokens`. If it is higher, "
-        "evaluation may exceed `data.max_length` by the difference, so that the same rows are kept. It must "
+        help="The most tokens in one reply in evaluation. null is `rollout.max_new_tokens`. A higher value "
+        "drops no extra prompts: sequences may then exceed `data.max_length` by the difference, but must "
         "fit the model's context.",
     )
     samples: int = number(
@@ -59,12 +59,15 @@ class EvalConfig:
         help="The number of completions for each held-out prompt. With several, `eval/pass@k` is logged.",
     )
     max_examples: int | None = number(
-        None, at_least=0, help="Evaluate only the first this many examples. null evaluates all."
+        None,
+        at_least=0,
+        help="The most held-out examples to evaluate, taken from the start. null evaluates all.",
     )
     reference: str | None = setting(
         None,
-        help="With `eval_only=true`, the reference model for DPO's and KTO's metrics. null is the model that "
-        "the evaluated one was trained from, if padless trained it, and otherwise the model itself.",
+        help="With `eval_only=true`, the reference model for DPO's and KTO's metrics. null means the model "
+        "that padless fine-tuned into the evaluated model, or the evaluated model itself if padless did not "
+        "train it.",
     )
     sets: dict[str, Any] = setting(
         {},
@@ -103,8 +106,9 @@ class CheckpointConfig:
     )
     resume: str | None = setting(
         None,
-        help="A run's folder to resume from its latest checkpoint. `auto` starts or resumes in "
-        "`hydra.run.dir`, or else in a folder named after the command line.",
+        help="The folder of a run to resume from its latest checkpoint. `auto` resumes if there is a "
+        "checkpoint and starts afresh otherwise, in `hydra.run.dir` or else in a folder named by a hash of "
+        "the arguments.",
     )
     branch: str | None = setting(
         None, help="Another run's checkpoint from which to start a new run, whose settings may differ."
@@ -137,10 +141,12 @@ class LoggerConfig:
     entity: str | None = setting(None, help="The W&B user or team. null is your default one.")
     run_name: str | None = setting(
         None,
-        help="The run's name in W&B. null is the recipe and the overrides. In a sweep, each job's overrides "
-        "are added to the name.",
+        help="The run's name in W&B. null names it after the recipe and the overrides. In a sweep, each "
+        "job's overrides are added to the name.",
     )
-    group: str | None = setting(None, help="The run's group in W&B. null gives each sweep a group.")
+    group: str | None = setting(
+        None, help="The run's group in W&B. null puts the runs of each sweep in a group of their own."
+    )
     tags: list[str] = setting([], help="The run's tags in W&B, as in `logger.tags=[baseline,lora]`.")
 
     def check(self) -> None:
@@ -159,22 +165,24 @@ class LoggerConfig:
 
 @dataclass
 class DryRunConfig:
-    """What a dry run assumes about the hardware and the completions."""
+    """The hardware and completion lengths that `dry_run=true` assumes when it estimates a run's cost."""
 
     ranks: int | None = number(
-        None, at_least=1, help="The number of ranks that a dry run plans for. null is the number launched."
+        None,
+        at_least=1,
+        help="The number of ranks (processes) that `dry_run=true` assumes. null is the number launched.",
     )
     gpu_gib: float | None = number(
         None,
         above=0,
-        help="A dry run plans for GPUs with this much memory, in bf16 unless `train.precision` says "
-        "otherwise. null plans for this machine's device.",
+        help="The GiB of GPU memory that `dry_run=true` assumes, along with bf16 unless `train.precision` "
+        "says otherwise. null uses this machine's device.",
     )
     completion_length: int | None = number(
         None,
         at_least=1,
-        help="The tokens that a dry run assumes in each sampled completion. null spreads the lengths evenly "
-        "up to `rollout.max_new_tokens`.",
+        help="The length in tokens that `dry_run=true` assumes for each sampled completion. null spreads "
+        "the lengths evenly up to `rollout.max_new_tokens`.",
     )
 
 
@@ -186,12 +194,13 @@ class RunConfig:
         0,
         at_least=0,
         below=2**32,
-        help="Seeds the sampler, rollouts, minibatches, adapters, the value head and the built-in tasks.",
+        help="The random seed for data order, generation, minibatches, LoRA and value-head initialisation, "
+        "and the built-in toy datasets.",
     )
     dry_run: bool = setting(
         False,
         resume=Resume.NEVER,
-        help="Plan every step and report its padding and memory, without loading weights or training.",
+        help="Estimate every step's padding and memory, without loading weights or training.",
     )
     eval_only: bool = setting(
         False,
@@ -221,7 +230,9 @@ class RunConfig:
         if self.dry_run and self.eval_only:
             raise UserError("Choose one of dry_run and eval_only.")
         if self.eval.reference and not self.eval_only:
-            raise UserError("eval.reference needs eval_only=true. In training it is the starting model.")
+            raise UserError(
+                "eval.reference needs eval_only=true. In training, the reference is the starting model."
+            )
         for key in ("resume", "branch"):
             if getattr(self.checkpoint, key) and (self.dry_run or self.eval_only):
                 raise UserError(
@@ -246,7 +257,7 @@ class RunConfig:
 
     @cached_property
     def data_sources(self) -> dict[str, DataSource]:
-        """The run's training data (or each source of its mix) and then its evaluation sets, by name."""
+        """All of the run's datasets by name: first those that it trains on, and then those of `eval.sets`."""
         run = DataSource("", self.data, self.reward, self.env, max_examples=self.eval.max_examples)
         return build_sources(run, self.eval.sets)
 
@@ -254,12 +265,12 @@ class RunConfig:
         sources = self.data_sources.values()
         if all(source.is_eval_set for source in sources) and not (sources and self.eval_only):
             raise UserError("data=mix needs sources, such as '+data.sources.math={path:math.csv,weight:2}'.")
-        # Under `eval_only`, f1 may be the default rather than the user's choice.
+        # `eval_only` turns on the f1 reward by default, so that alone does not count as the user's choice.
         has_reward = bool(self.reward.weights) and not (self.eval_only and self.reward.weights == {"f1": 1})
         for name, is_chosen in (("reward", has_reward), ("env", self.env.active)):
             if is_chosen and all(name in source.own_sections for source in sources):
                 raise UserError(
-                    f"No source would use the run's {name}: each has its own, or its built-in task's. "
+                    f"No dataset would use the top-level {name} setting, since each has its own. "
                     f"Pass {name}=none, or set data.sources.<name>.{name}."
                 )
 

@@ -1,7 +1,8 @@
-"""Data sources: the run's own data, the sources of a mix, and the named evaluation sets.
+"""A run's datasets: the one in `data`, or the weighted mix in `data.sources`, and those in `eval.sets`.
 
-Hydra holds the entries of `data.sources` and `eval.sets` as plain mappings, because it cannot add a typed one
-from the command line. This module types and checks each entry, and fills in what it inherits from the run.
+Hydra holds the entries of `data.sources` and `eval.sets` as plain dicts, because it cannot add a typed one
+from the command line. This module validates each entry, and fills in what it inherits from the top-level
+config.
 """
 
 import math
@@ -29,7 +30,7 @@ ENTRY_KEYS = {
     SOURCES: [*_DATA_KEYS, "weight", "reward", "env"],
     SETS: [*(key for key in _DATA_KEYS if key not in _TRAINING_ONLY_KEYS), "max_examples", "reward", "env"],
 }
-# An entry inherits these from the run's `data`. The other keys describe one particular file or dataset.
+# The keys that an entry of `data.sources` or `eval.sets` inherits from the top-level `data` section.
 _INHERITED_KEYS = ("system_prompt", "prompt_template", "strict_columns", "max_dropped", "eval_fraction")
 _TASK_REWARDS = {"cities": "f1", "calculator": "math"}
 _REWARD_NAMES = ("f1", "exact", "math", "none")  # the rewards that need no further key
@@ -47,13 +48,13 @@ class DataSource:
     weight: float | None = None
     max_examples: int | None = None  # the most examples that an evaluation takes
     own_sections: tuple[str, ...] = ()  # which of `reward` and `env` it does not share with the run
-    # For an evaluation set: the training data's `columns` and `ignore_columns`, used where they fit the set.
+    # An evaluation set reuses the training data's `columns` and `ignore_columns`, if it has those columns.
     inherited_columns: dict[str, str] = field(default_factory=dict)
     inherited_ignored: tuple[str, ...] = ()
 
     @property
     def key(self) -> str:
-        """The entry's config key, such as `data.sources.math`."""
+        """The config key that defines this dataset, such as `data.sources.math`."""
         return f"{self.section}.{self.name}"
 
     @property
@@ -63,36 +64,37 @@ class DataSource:
 
 @dataclass
 class _EntryNumbers:
-    """The keys of an entry that belong to none of `data`, `reward` and `env`."""
+    """The numeric keys of an entry of `data.sources` or `eval.sets`, as a dataclass for type checking."""
 
     weight: float | None = None
     max_examples: int | None = None
 
 
 def is_source_name(name: str) -> bool:
-    """Return whether `name` can name a source or a set, and so be the middle of `eval/<name>/<metric>`.
+    """Return whether `name` is a valid name for a dataset, whose metrics are `eval/<name>/<metric>`.
 
-    `eval/reward_<function>/<metric>` is taken: it holds the extra metrics of one reward function.
+    Names that start with `reward_` are not, because reward functions log under `eval/reward_<function>/`.
     """
     return bool(re.fullmatch(r"[A-Za-z0-9][\w-]*", name, re.ASCII)) and not name.startswith("reward_")
 
 
 def build_sources(run: DataSource, eval_sets: dict[str, Any]) -> dict[str, DataSource]:
-    """Return the training sources and then the evaluation sets, by name. `run` holds the run's own sections.
+    """Return the training datasets and then the evaluation sets, each sorted by name.
 
-    Each of the two is sorted by name, so that the order of the overrides changes nothing.
+    `run` holds the top-level `data`, `reward` and `env` sections. Sorting makes the order of the overrides
+    irrelevant.
     """
     sources = {} if run.data.source == "mix" else {"": run}
     for section, entries in ((SOURCES, run.data.sources), (SETS, eval_sets)):
         for name, entry in sorted(entries.items()):
             if not is_source_name(name):
                 raise UserError(
-                    f"{section}: {name!r} cannot name a curve. Use letters, digits, - and _, and do not "
+                    f"{section}: {name!r} is not a valid name. Use letters, digits, - and _, and do not "
                     "start with reward_."
                 )
             if name in sources:
                 raise UserError(
-                    f"{SOURCES} and {SETS} both have `{name}`, whose curves would mix. Rename one."
+                    f"{SOURCES} and {SETS} both have `{name}`, so their metrics would clash. Rename one."
                 )
             if entry is None:  # null removes an entry that a YAML file added
                 continue
@@ -100,7 +102,7 @@ def build_sources(run: DataSource, eval_sets: dict[str, Any]) -> dict[str, DataS
             sources[name] = _inherit_columns(source, entry, sources) if source.is_eval_set else source
     weights = [source.weight for source in sources.values() if source.section == SOURCES]
     if weights and all(weight == 0 for weight in weights):
-        raise UserError(f"Every weight in {SOURCES} is 0, so there is nothing to draw.")
+        raise UserError(f"Every weight in {SOURCES} is 0, so there is no data to train on.")
     if run.data.compat_version == 1 and 0 in weights:
         sources |= {name: replace(item, weight=1) for name, item in sources.items() if item.weight is None}
     return sources
@@ -108,7 +110,7 @@ def build_sources(run: DataSource, eval_sets: dict[str, Any]) -> dict[str, DataS
 
 @contextmanager
 def errors_in_source(source: DataSource) -> Iterator[None]:
-    """Start the message of a `UserError` with the key of the source that it concerns, if that has a name."""
+    """Prefix a `UserError` raised in the block with its dataset's config key, as "In data.sources.math: "."""
     try:
         yield
     except UserError as error:
@@ -118,7 +120,7 @@ def errors_in_source(source: DataSource) -> Iterator[None]:
 
 
 def _build_source(run: DataSource, entry: Any) -> DataSource:
-    """Type and check one entry. `run` has the entry's name and section, and the run's settings."""
+    """Validate one entry of `data.sources` or `eval.sets`, and fill in what it omits from `run`."""
     key, known = run.key, ENTRY_KEYS[run.section]
     if not isinstance(entry, dict):
         raise UserError(f"{key} must be a mapping, such as {{path: rows.jsonl}}, not {entry!r}.")
@@ -157,7 +159,7 @@ def _build_source(run: DataSource, entry: Any) -> DataSource:
     if data.source == "env" and not source.env.active:
         raise UserError(f"{key} takes its prompts from an environment. Give it `env`.")
     if source.is_eval_set and reads_key(data.source, "split"):
-        # The loaders see a set as data that has held-out rows and nothing to train on.
+        # Present an evaluation set to the data loaders as a dataset with only a held-out split.
         held_out = replace(data, path=None, split=None, eval_path=data.path, eval_split=data.split)
         return replace(source, data=held_out)
     return source
@@ -166,10 +168,10 @@ def _build_source(run: DataSource, entry: Any) -> DataSource:
 def _inherit_columns(
     eval_set: DataSource, entry: dict[str, Any], sources: dict[str, DataSource]
 ) -> DataSource:
-    """Make an evaluation set read its rows as the training data does, except where `entry` says otherwise.
+    """Give an evaluation set the training data's column names and file format, unless `entry` sets them.
 
-    One file then gives the same metrics as a set and as held-out data. In a mix, the set follows the source
-    that has the same file or dataset, if there is one.
+    A file then gives the same metrics under `eval.sets` as under `data.eval_path`. With several training
+    datasets, the one that reads the same file or Hub dataset is copied, if there is one.
     """
     locations = _locations(eval_set.data)
     same_file = [
@@ -202,7 +204,8 @@ def _build_data(run: DataSource, entry: dict[str, Any], env: EnvConfig) -> DataC
     source = entry.get("source") or _infer_source(entry, env)
     if not source or source == "mix":
         raise UserError(
-            f"{run.key} needs its rows: `path`, `name` on the Hub, `env`, or a built-in task as `source`."
+            f"{run.key} names no data. Give it `path` (a file), `name` (a Hub dataset), `env` (an "
+            "environment), or `source` (a built-in toy dataset)."
         )
     inherited = [name for name in _INHERITED_KEYS if reads_key(source, name)]
     if run.is_eval_set or entry.get("eval_path") or entry.get("eval_split"):
@@ -217,7 +220,7 @@ def _build_data(run: DataSource, entry: dict[str, Any], env: EnvConfig) -> DataC
 
 
 def _infer_source(entry: dict[str, Any], env: EnvConfig) -> str | None:
-    """Return the `data.source` that an entry's other keys imply."""
+    """Infer a dataset's `source` from its keys: `hub` if it has `name`, `file` if `path`, and so on."""
     if entry.get("name"):
         return "hub"
     if entry.get("path") or entry.get("eval_path"):
@@ -229,9 +232,9 @@ def _infer_source(entry: dict[str, Any], env: EnvConfig) -> str | None:
 
 
 def _build_reward(entry: Any, run: RewardConfig, key: str) -> RewardConfig | None:
-    """Type an entry's `reward`: a reward's name, a list of names, or a mapping of `reward` keys.
+    """Convert a dataset entry's `reward` (a name, a list of names, or a dict) to a `RewardConfig`.
 
-    In a mapping, `path` or `name_or_path` gives that reward a weight of 1 unless `weights` has another.
+    In a dict, `path` or `name_or_path` turns on the file or model reward, with a default weight of 1.
     """
     if entry is None:
         return None
@@ -252,7 +255,7 @@ def _build_reward(entry: Any, run: RewardConfig, key: str) -> RewardConfig | Non
 
 
 def _build_env(entry: Any, key: str) -> EnvConfig | None:
-    """Type an entry's `env`: a built-in environment's name, `none`, or a mapping of `env` keys."""
+    """Convert a dataset's `env` setting (a built-in name, `none`, or a dict) to an `EnvConfig`."""
     if entry is None:
         return None
     if isinstance(entry, dict):
@@ -270,9 +273,9 @@ def _build_env(entry: Any, key: str) -> EnvConfig | None:
 
 
 def _merge_entry(base: T, entry: dict[str, Any], key: str, strict: bool = False) -> T:
-    """Return a copy of the dataclass `base` with the entry's values, converted to its fields' types.
+    """Return a copy of the dataclass `base` with the values of the dict `entry`, cast to the fields' types.
 
-    Keys that `base` lacks are an error if `strict`, and are otherwise left for another dataclass.
+    Keys that `base` lacks are an error if `strict`, and are ignored otherwise.
     """
     given = {name: value for name, value in entry.items() if strict or name in vars(base)}
     with omegaconf_errors(f"{key}."):

@@ -1,4 +1,4 @@
-"""Schemas of the sections that control the update: batching, layout, optimizer, schedule and sharding."""
+"""Schemas of the sections that control the update: batching, padding, optimizer, schedule and sharding."""
 
 import math
 from dataclasses import dataclass, replace
@@ -9,7 +9,7 @@ from padless.errors import UserError
 
 @dataclass
 class PaddingConfig:
-    """How a microbatch's sequences are laid out in its tensors."""
+    """Whether a microbatch's sequences are padded, packed end to end, or packed with shared prefixes."""
 
     name: str = choice(
         "auto",
@@ -17,8 +17,8 @@ class PaddingConfig:
         "per_microbatch",
         "packed",
         "shared_prefix",
-        help="How sequences are laid out in a microbatch. It never changes the loss or the gradient. Set it "
-        "with `padding=`.",
+        help="Whether a microbatch's sequences are padded or packed. It never changes the loss or the "
+        "gradient. Set it with `padding=`.",
     )
 
 
@@ -34,11 +34,13 @@ class MicrobatchConfig:
     max_tokens: int | None = number(
         None,
         at_least=1,
-        help="The token budget: the most positions that one microbatch computes, padding included. Lower it "
-        "to save memory. null picks one that suits the device.",
+        help="The most tokens in one microbatch (one forward and backward pass), padding included. Lower it "
+        "to save memory. null picks a value that suits the device.",
     )
     size: int | None = number(
-        None, at_least=1, help="For `microbatch=fixed`, the number of sequences, or pairs, in a microbatch."
+        None,
+        at_least=1,
+        help="For `microbatch=fixed`, the number of sequences, or preference pairs, in a microbatch.",
     )
     sort: bool = setting(
         True,
@@ -48,7 +50,7 @@ class MicrobatchConfig:
 
     def check(self) -> None:
         if (self.name == "fixed") != (self.size is not None):
-            raise UserError("microbatch.size and microbatch=fixed go together.")
+            raise UserError("microbatch.size needs microbatch=fixed, and microbatch=fixed needs a size.")
         if self.name == "fixed" and self.max_tokens is not None:
             raise UserError("microbatch.max_tokens needs microbatch=tokens.")
 
@@ -60,9 +62,9 @@ class TrainConfig:
     batch_size: int = number(
         16,
         at_least=1,
-        help="The number of examples, pairs or prompts in a step, in total over all ranks (processes). There "
-        "is no gradient accumulation to set. On little data the default is halved, down to 8, until an epoch "
-        "has 20 steps, unless `train.max_steps` is set.",
+        help="The number of examples, preference pairs or prompts in a step, in total over all ranks "
+        "(processes). There is no gradient accumulation to set. On a small dataset the default is halved, "
+        "down to 8, until an epoch has 20 steps, unless `train.max_steps` is set.",
     )
     max_steps: int | None = number(
         None,
@@ -78,16 +80,18 @@ class TrainConfig:
     )
     count_resampled: bool = setting(
         False,
-        help="Count the extra batches that a step draws, as DAPO does, towards `train.epochs`. The run and "
-        "its schedule then shorten as it goes.",
+        help="Count the extra prompts that a step samples (`loss.resample_rounds`) towards `train.epochs`. "
+        "The run then has fewer steps, and the learning-rate schedule shortens to match.",
     )
     minibatches: int = number(
         1,
         at_least=1,
-        help="Split each step's batch into this many minibatches, with one optimizer update for each. An "
-        "example, pair or group is never split.",
+        help="Split each step's batch into this many minibatches, with one optimizer update for each. A "
+        "preference pair, or the completions of one prompt, stay in one minibatch.",
     )
-    update_epochs: int = number(1, at_least=1, help="The number of passes over each step's minibatches.")
+    update_epochs: int = number(
+        1, at_least=1, help="The number of times that each step trains on its batch, like PPO's epochs."
+    )
     precision: str = choice(
         "auto",
         "fp32",
@@ -100,22 +104,25 @@ class TrainConfig:
         1.0, above=0, help="Clip the gradient to this norm. null turns clipping off."
     )
     gradient_checkpointing: bool = setting(
-        False, resume=Resume.FREE, help="Recompute each block in the backward pass, to save memory."
+        False,
+        resume=Resume.FREE,
+        help="Recompute each transformer block in the backward pass, to save memory.",
     )
     compile: bool | str = choice(
         "auto",
         True,
         False,
         resume=Resume.FREE,
-        help="Apply `torch.compile` to each block and the LM head. `auto` compiles on a GPU if the run is "
-        "long enough to repay it.",
+        help="Apply `torch.compile` to each transformer block and the LM head. `auto` compiles on a GPU if "
+        "the run is long enough to win back the compile time.",
     )
     max_steps_without_signal: int | None = number(
         20,
         at_least=1,
         resume=Resume.FREE,
-        help="Stop an RL run if, in each of its first this many steps, every group's rewards were equal or "
-        "the gradient was zero, or if this many steps in a row have no score at all. null never stops.",
+        help="Stop an RL run that cannot learn. With a value of N, it stops if each of its first N steps "
+        "had a zero gradient or equal rewards within every group, or if N steps in a row got no reward at "
+        "all. null never stops.",
     )
 
 
@@ -144,8 +151,8 @@ class SchedulerConfig:
         "cosine",
         "constant",
         "linear",
-        help="The learning-rate schedule after the warm-up. Schedules count steps, not optimizer updates. "
-        "Set it with `scheduler=`.",
+        help="The learning-rate schedule after the warm-up. It advances once per step, even if a step has "
+        "several optimizer updates. Set it with `scheduler=`.",
     )
     warmup_steps: int = number(
         0, at_least=0, help="The number of warm-up steps. Setting it replaces the default warm-up ratio."
@@ -162,7 +169,7 @@ class SchedulerConfig:
             raise UserError("Choose one of scheduler.warmup_steps and scheduler.warmup_ratio.")
 
     def in_steps(self, steps: int) -> "SchedulerConfig":
-        """Return a copy in which `warmup_ratio` is converted to `warmup_steps`, for a run of `steps`."""
+        """Return a copy with `warmup_ratio` converted to `warmup_steps`, for a run of `steps` steps."""
         ratio_steps = math.ceil(round(self.warmup_ratio * steps, 6))
         return replace(self, warmup_steps=self.warmup_steps or ratio_steps, warmup_ratio=0.0)
 
@@ -177,8 +184,8 @@ class DistributedConfig:
     shard_size: int | None = number(
         None,
         at_least=1,
-        help="For `distributed=hsdp`, the number of neighbouring ranks that share one copy of the model. It "
-        "must divide the number of ranks. null is the ranks of one machine.",
+        help="For `distributed=hsdp`, the number of consecutive ranks over which one copy of the model is "
+        "sharded. It must divide the number of ranks. null is the number of ranks on one machine.",
     )
     cpu_offload: bool = setting(
         False,

@@ -3,9 +3,10 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any, TypeVar, cast
 
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from padless.errors import UserError, first_line
@@ -36,12 +37,18 @@ def override_key(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
 
 
+@lru_cache(maxsize=32)
+def structured_config(schema: type) -> DictConfig:
+    """Return a dataclass's defaults as a typed OmegaConf config. It is cached, so do not change it."""
+    return cast(DictConfig, OmegaConf.structured(schema))
+
+
 def to_dataclass(schema: type[T], values: Any) -> T:
     """Build a `schema` instance from resolved values, refusing keys and types that the schema lacks.
 
     Strings are taken literally, even if they contain `${`.
     """
-    merged = OmegaConf.merge(OmegaConf.structured(schema), escape_interpolations(values))
+    merged = OmegaConf.merge(structured_config(cast(type, schema)), escape_interpolations(values))
     return cast(T, OmegaConf.to_object(merged))
 
 

@@ -25,7 +25,7 @@ class CommandLine:
 
     @classmethod
     def parse(cls, program: str, arguments: Sequence[str]) -> "CommandLine":
-        """Sort the arguments without checking them. Hydra reports a malformed one."""
+        """Split the arguments into overrides and flags. They are not validated, since Hydra does that."""
         line, remaining = cls(program, list(arguments)), iter(arguments)
         for argument in remaining:
             flag, equals, value = argument.partition("=")
@@ -51,7 +51,7 @@ class CommandLine:
 
 
 def _find_config_flag(flag: str) -> str | None:
-    """Return the long form of a config flag. Like Hydra, accept an abbreviation such as `--config-d`."""
+    """Return which of Hydra's `--config-*` flags `flag` is, if any. Accept `-cd` or `--config-d` too."""
     for long_form, short_form in CONFIG_FLAGS.items():
         if flag == short_form or (flag.startswith("--config-") and long_form.startswith(flag)):
             return long_form

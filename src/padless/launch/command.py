@@ -1,4 +1,4 @@
-"""A recipe as a command: `hydra.main` composes one job or a sweep, and each job runs here."""
+"""Runs a recipe from the command line through `hydra.main`, as a single run or as a sweep of several."""
 
 import io
 import os
@@ -34,7 +34,7 @@ def run_command(recipe: Recipe[Any], command_line: CommandLine) -> None:
         os.environ["ACCELERATE_USE_CPU"] = "true"  # printing must work even if the GPU does not
     with exit_on_error(None):
         prepare_process()
-        # A sweep takes no device yet, because a launcher plugin may run all its jobs in other processes.
+        # Do not claim a GPU for a sweep yet: a Hydra launcher plugin may run all its jobs in other processes.
         may_dispatch = command_line.is_sweep and "WORLD_SIZE" not in os.environ
         ranks = None if may_dispatch else Ranks()
     if ranks:
@@ -111,13 +111,13 @@ def _run_in_plugin_process(
 def _run_hydra_job(
     recipe: Recipe[Any], raw: DictConfig, invocation: Invocation, ranks: Ranks
 ) -> float | None:
-    """Run one job. In a sweep, return its held-out metric, which a sweeper such as Optuna optimises."""
+    """Run one Hydra job. In a sweep, return its main eval metric, for a sweeper such as Optuna to use."""
     invocation = replace(invocation, stop_on_signals=handle_stop_signals)
     with remove_if_empty(invocation.folder):  # Hydra creates it before the config is validated
         if not has_finished(invocation, ranks):
             run_job(recipe, resolve_job(recipe, raw, invocation, ranks))
     if not invocation.sweep:
         return None
-    # Each rank has its own sweeper, and they must all choose the same next job.
+    # Every rank runs its own Hydra sweeper, so all need the same result to choose the same next job.
     headline = read_headline(invocation.folder) if ranks.is_main else None
     return ranks.gather(headline.value if headline else None)[0]

@@ -1,6 +1,7 @@
-"""From a recipe's arguments to the typed config of each job, through Hydra's compose API.
+"""Turns a recipe's arguments into a typed, validated config, including what it takes from a checkpoint.
 
-`hydra.main` does the same for the command, but it reads `sys.argv`, creates folders and exits on an error.
+`compose_run` and `compose_for_vllm` use Hydra's compose API, because `hydra.main` reads `sys.argv`, creates
+folders and exits on an error. Every way of starting a run then goes through `resolve_config`.
 """
 
 import hashlib
@@ -48,6 +49,25 @@ from padless.run.resume import pin_original_model
 from padless.run.spec import RecipeSpec
 
 C = TypeVar("C", bound=RunConfig)
+
+# A checkpoint may be untrusted, so a new run started from it never inherits config keys that make code run.
+# These are suffixes, so they also match keys such as `data.sources.math.reward.path`.
+KEYS_THAT_RUN_CODE = ("reward.path", "env.path", "trust_remote_code")
+# Prefixes of the config keys that a new run never inherits from the checkpoint that it starts from.
+NOT_INHERITED = (
+    "checkpoint.resume",
+    "checkpoint.branch",
+    "checkpoint.accept",
+    "engine.url",
+    "logger",
+    "hydra",
+)
+# When a new run from a checkpoint chooses one of these options, inherited keys with this prefix are invalid.
+KEYS_REFUSED_BY_OPTION = {
+    "engine=local": "engine.",
+    "distributed=fsdp": "distributed.shard_size",
+    "distributed=ddp": "distributed.",
+}
 
 
 class RunSetup(NamedTuple, Generic[C]):
@@ -106,7 +126,10 @@ def remove_if_empty(folder: Path) -> Iterator[None]:
 
 
 def read_invocation(recipe: Recipe[Any], command_line: CommandLine, ranks: Ranks | None) -> Invocation:
-    """Describe Hydra's current job. `ranks` is None for a single process that has not taken a device."""
+    """Collect the overrides, output folder and restart command of the job that Hydra is running.
+
+    `ranks` is None in a single process that has not claimed a GPU.
+    """
     hydra_cfg: Any = HydraConfig.get()
     sweep = Path(hydra_cfg.sweep.dir).resolve() if hydra_cfg.mode == RunMode.MULTIRUN else None
     folder, world_size = Path(hydra_cfg.runtime.output_dir), 1
@@ -118,7 +141,7 @@ def read_invocation(recipe: Recipe[Any], command_line: CommandLine, ranks: Ranks
 
 
 def _restart_command(command_line: CommandLine, world_size: int) -> tuple[str, ...]:
-    """Return the shell words that start this recipe again on as many processes, up to its overrides."""
+    """Return the command, without overrides, that would start this recipe again with the same processes."""
     program = command_line.program
     words = ["python", program] if program.endswith(".py") else program.split()
     if "LOCAL_RANK" in os.environ:
@@ -152,7 +175,10 @@ def register_run_folder(command_line: CommandLine, ranks: Ranks | None = None) -
 
 
 def compose_for_vllm(script: Path, arguments: list[str]) -> ComposedJobs:
-    """Compose every job of a recipe's command line with `engine=vllm`, without a device or a folder."""
+    """Compose the config of each run that a command line would start, to choose a vLLM server's flags.
+
+    It adds `engine=vllm` if no engine is chosen, and neither claims a GPU nor creates a folder.
+    """
     recipe, command_line = load_recipe(script), CommandLine.parse(str(script), arguments)
     if unknown := command_line.other_flags - {*SWEEP_FLAGS, "--run", "-r"}:
         raise UserError(f"A recipe has no flag {min(unknown)}. Put vLLM's own flags after `--`.")
@@ -219,48 +245,25 @@ def _expand_sweep(overrides: list[str]) -> list[list[str]]:
         elif override.is_discrete_sweep():
             values_by_key[key] = [f"{key}={value}" for value in override.sweep_string_iterator()]
         else:
-            raise UserError(f"The jobs of {override.input_line} are not known in advance. List the values.")
+            raise UserError(f"Cannot start vLLM for {override.input_line}: list the swept values instead.")
     return [list(job) for job in itertools.product(*values_by_key.values())]
 
 
-# MERGED: Resolves the config that Hydra composed into a typed, validated one, taking a checkpoint into account.
-
-CfgT = TypeVar("C", bound=RunConfig)
-
-# A checkpoint may come from anyone, so a branch never inherits a key that makes code run. These are suffixes,
-# which also match the keys of a data source, an evaluation set or a teacher.
-KEYS_THAT_RUN_CODE = ("reward.path", "env.path", "trust_remote_code")
-# Prefixes of the keys that belong to one particular run, and so are not inherited by its branches.
-NOT_INHERITED = (
-    "checkpoint.resume",
-    "checkpoint.branch",
-    "checkpoint.accept",
-    "engine.url",
-    "logger",
-    "hydra",
-)
-# If a branch chooses one of these options, it also drops the inherited keys that the option would refuse.
-KEYS_REFUSED_BY_OPTION = {
-    "engine=local": "engine.",
-    "distributed=fsdp": "distributed.shard_size",
-    "distributed=ddp": "distributed.",
-}
-
-
 def resolve_config(
-    schema: type[CfgT], raw: DictConfig, invocation: Invocation, ranks: Ranks, from_rewards: bool = True
-) -> tuple[CfgT, Invocation]:
-    """Return the typed config, and `invocation` with the resume point and the config to store filled in.
+    schema: type[C], raw: DictConfig, invocation: Invocation, ranks: Ranks, from_rewards: bool = True
+) -> tuple[C, Invocation]:
+    """Convert Hydra's config to the validated dataclass, and find the checkpoint to start from, if any.
 
-    A branch inherits the overrides of its checkpoint's run. A resume or a branch keeps the checkpoint's value
-    for each key that the user has left to its default.
+    Return the config, and `invocation` with that checkpoint and the config to save filled in. Keys that the
+    user left at their defaults keep the checkpoint's values. With `checkpoint.branch` (a new run from another
+    run's checkpoint), the other run's overrides are inherited too.
     """
     with omegaconf_errors():
         resume, branch = raw.checkpoint.resume, raw.checkpoint.branch
         origin = ranks.gather(find_resume_point(invocation.folder, resume, branch))[0]
         if origin.is_branch and origin.state["recipe"] != invocation.recipe:
             raise UserError(
-                f"A branch must use its checkpoint's recipe, {origin.state['recipe']}. "
+                f"checkpoint.branch must use its checkpoint's recipe, {origin.state['recipe']}. "
                 f"To start {invocation.recipe} from those weights, "
                 "give model.name_or_path the folder that `padless export` makes."
             )
@@ -286,7 +289,7 @@ def resolve_config(
 
 
 def _inherit_overrides(original: list[str], new: list[str]) -> list[str]:
-    """Return a branch's overrides: those of the `original` run that still apply, and then the `new` ones."""
+    """Return the overrides for a new run from a checkpoint: its `original` ones that apply, then `new`."""
     new_keys = set(map(override_key, new))
     dropped = (*NOT_INHERITED, *(keys for option, keys in KEYS_REFUSED_BY_OPTION.items() if option in new))
     inherited = [
@@ -296,11 +299,11 @@ def _inherit_overrides(original: list[str], new: list[str]) -> list[str]:
     ]
     if unsafe := [override for override in inherited if "${" in override or _runs_code(override)]:
         raise UserError(
-            "A branch does not inherit settings that run code or read environment variables. "
+            "checkpoint.branch does not inherit settings that run code or read environment variables. "
             f"If you trust the checkpoint, add {' '.join(unsafe)}"
         )
 
-    # A data source that is given again must come before the inherited overrides that change its keys.
+    # A new `data.sources.x={...}` must come before an inherited `data.sources.x.weight=2` that edits it.
     first, last = [], []
     for override in new:
         key = override_key(override)
@@ -335,7 +338,9 @@ def _compose_branch(overrides: list[str]) -> DictConfig:
     try:
         return hydra.compose(HydraConfig.get().job.config_name, overrides)
     except HydraException as error:
-        raise UserError(f"checkpoint.branch inherits its run's overrides. {first_line(error)}") from error
+        raise UserError(
+            f"The overrides inherited through checkpoint.branch are invalid: {first_line(error)}"
+        ) from error
 
 
 def _restore_interpolations(resolved: Any, unresolved: Any) -> Any:

@@ -1,4 +1,4 @@
-"""How a run reports to whoever started it: on stderr, or in files for a waiting `padless.train` call."""
+"""Shows a run's error: on stderr, or in a file if `padless.train` started the run and will raise it."""
 
 import errno
 import os
@@ -16,7 +16,10 @@ CALLER_FOLDER = "PADLESS_CALLER"  # the environment variable that names the fold
 
 
 def report_to_caller(name: Literal["folder", "mistake", "traceback"], text: str) -> bool:
-    """Write a report for `padless.train`. Return False if the run has no such caller, or the write fails."""
+    """Pass an error or the run's folder to the `padless.train` call that started this process, in a file.
+
+    Return False if `padless.train` did not start it, or the write fails.
+    """
     try:
         Path(os.environ[CALLER_FOLDER], name).write_bytes(text.encode(errors="surrogateescape"))
     except (KeyError, OSError):
@@ -40,5 +43,5 @@ def show_error(error: BaseException) -> None:
 
 
 def read_reports(folder: Path) -> dict[str, str]:
-    """Return the text of each report that the run has written, by name."""
+    """Return what a child process wrote with `report_to_caller`, by name: its folder, and any error."""
     return {file.name: file.read_bytes().decode(errors="surrogateescape") for file in folder.iterdir()}

@@ -37,14 +37,18 @@ from padless.paths import bundled
 from padless.terminal import printable
 
 LEFT_COLUMN, MAX_WIDTH = 38, 120  # of the help page, in characters
-TYPE_NAMES = {
+TYPE_NAMES: dict[Any, str] = {
     bool: "true or false",
     int: "integer",
     float: "number",
     str: "text",
     list: "list",
     dict: "mapping",
+    Any: "text, or a list of texts",
 }
+KEY_COLUMNS = ("Config key", "Meaning", "Default value", "Allowed values", "Changing it during a run")
+ORIGIN_COLUMNS = ("Recipe", "Where its default hyperparameters come from")
+OPTION_COLUMNS = ("Option", "Meaning", "Config values that it sets", "Recipes that use it by default")
 
 USAGE = """\
 usage: {command} [group=option ...] [key=value ...] [-m] [--config-dir FOLDER]
@@ -70,22 +74,17 @@ A recipe takes [Hydra](https://hydra.cc) overrides: `key=value` sets one value, 
 of the [files under `conf/`](#groups). `padless grpo [overrides] --help` shows the value that each key has in
 that command.
 
-The defaults below are those for your own data, with any exceptions in brackets. The built-in tasks
-(`data=cities`, which is the default, `drawers` and `calculator`) are tiny, and have their own values.
+The defaults below are those for your own data, with any exceptions in brackets. The built-in toy datasets,
+`data=cities` (the default), `data=drawers` and `data=calculator`, have their own defaults, which suit their
+small size. A rank is one training process, usually with one GPU.
 
-The last column says whether a resumed run may change the key:
-
-| Resume | Meaning |
-|---|---|
-| yes | The key affects only speed, memory, reporting or the run's length. |
-| same tokens | It may change if the training tokens stay the same, or with `checkpoint.accept_new_data`. |
-| same files | It may change if it points to the same weights or code, so that files can move. |
-| branch only | It changes what is optimised, so it takes a new run from `checkpoint.branch`. |
-| no | Not even a branch may change it. |"""
+The last column of each table says what it takes to change a key after a run has begun. You resume a run with
+`checkpoint.resume`, and start a new run from another run's checkpoint with `checkpoint.branch`. To resume
+although the tokenised training data has changed, set `checkpoint.accept_new_data=true`."""
 
 
 def print_help(recipe: RecipeSchema[Any], command_line: CommandLine) -> None:
-    """Print the `--help` page, on the main rank only."""
+    """Print a recipe's `--help` page, on the main rank only."""
     if os.environ.get("RANK", "0") == "0":
         print(format_help(recipe, command_line))
 
@@ -126,7 +125,7 @@ def _compose(config_name: str, overrides: list[str]) -> tuple[Tree, dict[str, st
 
 
 def _resolve(key: str, config: Tree, resolver: DictConfig) -> Any:
-    """Return a key's value. It stays as written if it cannot be resolved, or might reveal a secret."""
+    """Return a config key's value, or its raw `${...}` text if that fails to resolve or may be a secret."""
     written = get_nested(config, tuple(key.split(".")))
     if "oc.env" in str(config) and not is_computed_default(written):
         return written
@@ -151,7 +150,7 @@ def _format_value(value: Any) -> str:
 
 
 def _describe(key: ConfigKey) -> str:
-    """Return a key's help text, with its values if it is a choice that no group makes."""
+    """Return a config key's help text, followed by its allowed values unless a Hydra group chooses them."""
     if " or " in key.allowed and not key.name.endswith(".name"):
         return f"{key.help} ({_describe_allowed(key)})".lstrip()
     return key.help
@@ -183,7 +182,7 @@ def _group_by_section(keys: Iterable[ConfigKey]) -> dict[str, list[ConfigKey]]:
 
 def format_reference() -> str:
     """Return docs/reference/keys.md: every bundled recipe's keys, and then every group's options."""
-    # By section and key, then by help text (`loss.beta` has several), each recipe's default.
+    # defaults[section title][(config key, resume policy)][recipe] is that recipe's default, as text.
     defaults: dict[str, dict[tuple[ConfigKey, str], dict[str, str]]] = {}
     recipes_by_option: dict[str, dict[str, list[str]]] = {}
     recipes = list_bundled_recipes()
@@ -196,7 +195,7 @@ def format_reference() -> str:
                 if chosen:
                     options[chosen].append(name)
         for section, keys in _group_by_section(iter_keys(recipe.schema)).items():
-            title = f"loss ({name})" if section == "loss" else section or "Top-level keys"
+            title = f"loss ({name} recipe)" if section == "loss" else section or "Top-level keys"
             for key in keys:
                 row = (key, resume_policy(recipe.schema, key.name).value)
                 written = get_nested(config, tuple(key.name.split(".")))
@@ -204,35 +203,32 @@ def format_reference() -> str:
 
     blocks = [REFERENCE_INTRODUCTION]
     for title in sorted(defaults, key=lambda title: title.startswith(("loss", "teacher"))):
-        rows = []
+        rows: list[tuple[str, ...]] = []
         for (key, policy), by_recipe in defaults[title].items():
             meaning = key.help
             if len(by_recipe) < len(recipes) and not title.startswith("loss"):
-                meaning += f" Only in {', '.join(by_recipe)}."
-            rows.append(
-                (f"`{key.name}`", meaning, _merge_by_recipe(by_recipe), _describe_allowed(key), policy)
-            )
-        blocks += [f"## {title}", _format_table(("Key", "Meaning", "Default", "Allowed", "Resume"), rows)]
+                meaning += f" Only the {' and '.join(by_recipe)} recipe has this key."
+            default = _merge_by_recipe(by_recipe)
+            rows.append((f"`{key.name}`", meaning, default, _describe_allowed(key), policy))
+        blocks += [f"## {title}", _format_table(KEY_COLUMNS, rows)]
 
-    blocks += ["## Where the defaults come from"]
-    blocks += [_format_table(("Recipe", "Source"), [(name, read_description(name)) for name in recipes])]
+    origins = [(name, read_description(name)) for name in recipes]
+    blocks += ["## Where the defaults come from", _format_table(ORIGIN_COLUMNS, origins)]
     blocks += ["## Groups"]
     for group, options in sorted(recipes_by_option.items()):
-        option_rows = []
+        rows = []
         for option, users in options.items():
-            default_in = "all" if len(users) == len(recipes) else ", ".join(users)
+            default_in = "every recipe" if len(users) == len(recipes) else ", ".join(users) or "no recipe"
             file = f"{group}/{option}"
-            option_rows.append(
-                (f"`{group}={option}`", read_description(file), _describe_file(file), default_in)
-            )
-        blocks += [f"### {group}=", _format_table(("Option", "Meaning", "Sets", "Default in"), option_rows)]
+            rows.append((f"`{group}={option}`", read_description(file), _describe_file(file), default_in))
+        blocks += [f"### {group}=", _format_table(OPTION_COLUMNS, rows)]
     return "\n\n".join(blocks)
 
 
 def _describe_default(written: Any) -> str:
-    """Put an unresolved value in words, such as "`128` (`8` on cities)" for `${default:128,{cities:8}}`."""
+    """Put a raw default in words: `${default:128,{cities:8}}` becomes "`128` (`8` with `data=cities`)"."""
     if isinstance(written, dict) and any(map(is_default, written.values())):
-        return ", ".join(f"{key}: {_describe_default(value)}" for key, value in written.items())
+        return ", ".join(f"its entry `{key}` is {_describe_default(x)}" for key, x in written.items())
     if isinstance(written, str) and (reference := re.fullmatch(r"\$\{([\w.]+)\}", written)):
         return f"same as `{reference[1]}`"
     if not is_computed_default(written):
@@ -246,21 +242,23 @@ def _describe_default(written: Any) -> str:
     for case in filter(None, cases.split(",")):
         task, _, task_value = case.partition(":")
         tasks_by_value.setdefault(task_value if "`" in task_value else f"`{task_value}`", []).append(task)
-    exceptions = [
-        f"{task_value} on {', '.join(tasks)}".replace(", ".join(BUILT_IN_TASKS), "the built-in tasks")
-        for task_value, tasks in tasks_by_value.items()
-    ]
+    exceptions = []
+    for task_value, tasks in tasks_by_value.items():
+        if set(tasks) == set(BUILT_IN_TASKS):
+            exceptions.append(f"{task_value} on the built-in toy datasets")
+        else:
+            exceptions.append(f"{task_value} with {' or '.join(f'`data={task}`' for task in tasks)}")
     return f"`{value}` ({'; '.join(exceptions)})" if exceptions else f"`{value}`"
 
 
 def _merge_by_recipe(defaults: dict[str, str]) -> str:
-    """Join the recipes' defaults for one key, naming the recipes only if they differ."""
+    """Format one config key's default in each recipe as a table cell, naming recipes only if they differ."""
     recipes_by_default: dict[str, list[str]] = {}
     for recipe, default in defaults.items():
         recipes_by_default.setdefault(default, []).append(recipe)
     if len(recipes_by_default) == 1:
         return next(iter(recipes_by_default))
-    return "<br>".join(f"{', '.join(recipes)}: {default}" for default, recipes in recipes_by_default.items())
+    return "<br>".join(f"in {', '.join(names)}: {default}" for default, names in recipes_by_default.items())
 
 
 def _describe_allowed(key: ConfigKey) -> str:
@@ -288,7 +286,7 @@ def _describe_file(config: str) -> str:
             settings.append(f"`{'.'.join(key)}={described[1:]}")
         else:
             settings.append(f"`{'.'.join(key)}` {described}")
-    return ", ".join(settings)
+    return ", ".join(settings) or "nothing"
 
 
 def _format_table(header: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> str:

@@ -38,7 +38,7 @@ ON_SWEEP_START: ContextVar[Callable[[Any], None]] = ContextVar("on_sweep_start")
 
 
 class SweepCallback(Callback):
-    """The Hydra callback that calls `ON_SWEEP_START`. Hydra creates it by name, with no arguments."""
+    """A Hydra callback that runs the function in `ON_SWEEP_START` before a sweep's first job."""
 
     def on_multirun_start(self, config: Any, **_: Any) -> None:
         if start_sweep := ON_SWEEP_START.get(None):
@@ -53,14 +53,14 @@ ConfigStore.instance().store(
     provider="hydra",
 )
 
-# A recipe's schema is pickled by value, and dataclasses recognise MISSING by identity. A job's process needs
-# this too, because a requeued job pickles itself again.
+# Pickle `dataclasses.MISSING` by name: a recipe's config class is pickled by value, and a copy of MISSING
+# would not be recognised. This runs on import because a requeued job pickles itself again.
 copyreg.pickle(type(dataclasses.MISSING), lambda _: "MISSING")
 
 
 @dataclass(frozen=True)
 class Dispatch:
-    """What a job in another process needs: where to report its status, and which hardware it may take."""
+    """What a sweep's job needs when joblib or submitit runs it: where to report, and which GPUs to use."""
 
     state: SweepState
     gpus: tuple[str, ...] = ()  # as CUDA_VISIBLE_DEVICES names them; each job takes one
@@ -91,8 +91,8 @@ class Dispatch:
         return cls(SweepState(folder, is_local), gpus, threads)
 
     def prepare(self, script: Path) -> None:
-        """Set up the sweep's own process before the plugin starts the first job."""
-        # The modules that the recipe imports from its own folder are pickled by name.
+        """Before the first job: extend PYTHONPATH, create the status folder and handle stop signals."""
+        # The jobs' processes must be able to import the modules that lie beside the recipe's file.
         paths = [*os.environ.get("PYTHONPATH", "").split(os.pathsep), str(script.parent)]
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         self.state.folder.mkdir(parents=True)
@@ -123,7 +123,7 @@ def _count_joblib_workers(n_jobs: int, num_gpus: int) -> int:
     workers = int(effective_n_jobs(n_jobs))
     if 0 < num_gpus < workers:
         raise UserError(
-            f"joblib would run {workers} jobs at once, and each plans for a whole GPU's memory. "
+            f"joblib would run {workers} jobs at once, but each job needs a GPU to itself. "
             f"Set hydra.launcher.n_jobs={num_gpus}, the number of GPUs."
         )
     return workers
@@ -143,8 +143,8 @@ def run_dispatched(
         invocation = replace(invocation, overrides=[*others, "checkpoint.resume=auto"])
     state.record(job_number, invocation, "started")
     if state.is_local:
-        # Ctrl-C also reaches the sweep's process, which asks the jobs to stop. Between two jobs, a
-        # KeyboardInterrupt would break joblib's pool.
+        # Ignore Ctrl-C here, as it would break joblib's pool between two jobs. The parent process gets it
+        # too, and asks the jobs to stop.
         signal.signal(signal.SIGINT, lambda *_: None)
 
     metric = None
@@ -175,9 +175,9 @@ def run_dispatched(
 
 @cache
 def _claim_hardware(dispatch: Dispatch) -> object:
-    """Reserve a GPU or a share of the cores for this process, and return the lock on it.
+    """Reserve a GPU or a share of the CPU cores for this process, and return the lock that holds it.
 
-    A process cannot change its GPU, so the cache both runs this once and keeps the lock alive.
+    `@cache` makes this run once, since a process cannot change its GPU, and keeps the lock from being freed.
     """
     lock = None
     if dispatch.gpus:
@@ -193,7 +193,7 @@ def _claim_hardware(dispatch: Dispatch) -> object:
 
 @contextmanager
 def _watch_for_stop(state: SweepState, ranks: Ranks) -> Iterator[None]:
-    """Treat the sweep's request to stop as a SIGTERM. A thread polls for the request."""
+    """Poll in a thread for the sweep's stop file, and make the run save and stop if it appears."""
     done = threading.Event()
 
     def watch() -> None:

@@ -30,7 +30,7 @@ ERROR_CLAIMED, ERROR_SHOWN = store_key("error claimed"), store_key("error shown"
 def prepare_process() -> None:
     """Tune the garbage collector, malloc and the Hugging Face libraries, before a command's first job."""
     require_unix()
-    # The imported libraries' million objects live as long as the process. Scanning them takes seconds.
+    # Keep the garbage collector off the million objects of the imported libraries, or it takes seconds.
     gc.freeze()
     atexit.register(gc.freeze)
 
@@ -60,7 +60,7 @@ def configure_hugging_face() -> None:
 
 @contextmanager
 def handle_stop_signals(ranks: Ranks) -> Iterator[None]:
-    """Make Ctrl-C, SIGTERM and SIGHUP set `ranks.signal`, which the run checks where it can safely stop."""
+    """Make Ctrl-C, SIGTERM and SIGHUP only set `ranks.signal`, so that the run can save before it stops."""
 
     def request_stop(number: int, _: Any) -> None:
         if ranks.signal == number == signal.SIGINT:
@@ -81,7 +81,7 @@ def handle_stop_signals(ranks: Ranks) -> Iterator[None]:
 
 @contextmanager
 def exit_on_error(ranks: Ranks | None) -> Iterator[None]:
-    """Turn an error or a stop into an exit status. Of several ranks, the first to fail prints its error."""
+    """Exit with a non-zero status if the block fails or is stopped. Only one rank prints the error."""
     try:
         yield
     except Stopped:
@@ -91,7 +91,7 @@ def exit_on_error(ranks: Ranks | None) -> Iterator[None]:
         if ranks is None or ranks.size == 1:
             show_error(error)
             sys.exit(status)
-        # In both sleeps, `watch_peers` ends this process as soon as another rank has printed the error.
+        # Sleep while another rank prints the error. The `watch_peers` thread then ends this process.
         if find_failure(ranks, error) and not ranks.is_main:
             time.sleep(SECONDS_FOR_MAIN_RANK)
         store, is_first = default_store(), True

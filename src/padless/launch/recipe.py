@@ -37,7 +37,7 @@ LOADED_MODULE_PREFIX = "padless_recipe_"  # starts the name of each module that 
 
 @dataclass(frozen=True)
 class Recipe(RecipeSchema[C]):
-    """A training function with its config schema and its declarations. `@recipe` returns one."""
+    """What `@recipe` returns: a training function, its config class, and the kind of data that it reads."""
 
     train: Callable[[C, "Run"], None]
     reads: "Kind | Callable[[C], Kind]"
@@ -73,7 +73,7 @@ class Recipe(RecipeSchema[C]):
             run_command(self, command_line)
 
     def spec(self, cfg: C) -> RecipeSpec:
-        """Return the recipe's declarations for one config, on which `reads` may depend."""
+        """Return the kind of examples that the recipe reads under `cfg`, and the other `@recipe` options."""
         kind = self.reads(cfg) if callable(self.reads) else self.reads
         return RecipeSpec(kind, self.trains, self.from_rewards)
 
@@ -146,5 +146,7 @@ def load_recipe(name_or_path: str | os.PathLike[str]) -> Recipe[Any]:
     if not recipes:
         raise UserError(f"{script} has no function that is marked with @recipe.")
     if len(recipes) > 1 and "main" not in recipes:
-        raise UserError(f"{script} has several recipes: {', '.join(recipes)}. Name the one to use `main`.")
+        raise UserError(
+            f"{script} has several recipes: {', '.join(recipes)}. Rename the one to run to `main`."
+        )
     return recipes.get("main") or recipes.popitem()[1]

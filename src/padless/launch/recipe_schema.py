@@ -1,4 +1,4 @@
-"""What a recipe lets the user configure: its schema, and the groups and options that Hydra finds for it.
+"""A recipe's config dataclass, and the Hydra groups and options (such as `loss=gspo`) that it can use.
 
 Nothing here imports torch, so that `--help` and the check for mistyped keys answer at once.
 """
@@ -58,10 +58,10 @@ def list_bundled_recipes() -> list[str]:
 
 @cache
 def read_bundled_schema(name: str) -> RecipeSchema[Any]:
-    """Build a bundled recipe's schema from its source, since importing the file would import torch.
+    """Build a bundled recipe's config dataclass from its source, since importing the file imports torch.
 
-    Only the fields of the schema's class run, after the file's imports from `dataclasses` and
-    `padless.config`. The class therefore lacks its methods, such as `check`.
+    Only the class's fields and the file's imports from `dataclasses` and `padless.config` are executed. The
+    class therefore lacks its methods, such as `check`.
     """
     script = (bundled("recipes") / f"{name}.py").resolve()
     statements = ast.parse(script.read_bytes()).body
@@ -138,7 +138,7 @@ def parse_overrides(overrides: list[str]) -> list[Override]:
 
 
 def without_sweeps(overrides: list[str]) -> list[str]:
-    """Return the overrides that give a single value. Call it inside `initialize_hydra`."""
+    """Drop the overrides that sweep several values, such as `seed=1,2`. Call it inside `initialize_hydra`."""
     return [
         text for text, parsed in zip(overrides, parse_overrides(overrides)) if not parsed.is_sweep_override()
     ]
@@ -166,6 +166,6 @@ def read_description(config: str) -> str:
 
 
 def find_intended_recipe(config: str) -> str | None:
-    """Return the recipe that a bundled option is for, if its description starts with `For <recipe>.py`."""
+    """Return the recipe that a YAML file such as `loss/gspo` is for, from its comment "For <recipe>.py"."""
     match = re.match(r"For (\w+)\.py", read_description(config))
     return match[1] if match else None

@@ -28,10 +28,10 @@ JobStatus = Literal["started", "finished", "failed", "stopped"]
 
 @dataclass(frozen=True)
 class SweepState:
-    """The status of the jobs that a launcher plugin runs in other processes, as files in a shared folder.
+    """The status of a sweep's jobs that joblib or submitit runs in other processes, kept in shared files.
 
-    Return values would not do: a job that is killed or requeued returns nothing. Each attempt at a sweep
-    has its own folder.
+    Files are needed because a job that is killed or requeued returns nothing. Each start of a sweep,
+    including a resume, has its own folder.
     """
 
     folder: Path
@@ -61,7 +61,7 @@ class SweepState:
         return (self.folder / "stop").exists()
 
     def job_lock(self, job_number: int) -> FileLock:
-        """Return the lock that a local job holds while it runs. `wait_for_jobs` waits on it."""
+        """Return the file lock that a local job holds while it runs, so the sweep can wait for it."""
         return FileLock(self.folder / f"job_{job_number}.lock")
 
     def wait_for_jobs(self) -> None:
@@ -91,7 +91,7 @@ class Sweep:
         self._hydra_cfg: Any = None
 
     def start(self, hydra_cfg: Any, state: SweepState | None) -> None:
-        """Begin the sweep. `state` is None if its jobs run in this process."""
+        """Record the sweep's Hydra settings. `state` is None if its jobs run in this process."""
         self._hydra_cfg, self._state = hydra_cfg, state
 
     @contextmanager
@@ -115,7 +115,7 @@ class Sweep:
         ranks.failures.clear()  # their tracebacks would keep this job's models in memory
 
     def finish(self, interrupted: bool) -> None:
-        """Write the report, if any job of a sweep has run. Call it on the main rank only."""
+        """Write the sweep's HTML report, if any of its jobs has run. Call it on the main rank only."""
         if self._state:
             self._collect_jobs(self._state, interrupted)
         if self._jobs:
@@ -164,21 +164,21 @@ class Sweep:
         job = self._jobs[-1]
         changes = [f"hydra.sweep.dir={quote_override(sweep_folder)}", "checkpoint.resume=auto"]
         if not job.folder.name.isdecimal() and "checkpoint.resume=auto" not in job.overrides:
-            # The jobs' folders may be named after their overrides. The added one must not rename them.
+            # A job's folder may be named after its overrides, so keep `checkpoint.resume` out of that name.
             excluded = [*self._hydra_cfg.job.config.override_dirname.exclude_keys, "checkpoint.resume"]
             changes.append(f"hydra.job.config.override_dirname.exclude_keys=[{','.join(excluded)}]")
         return job.format_command(["-m", *self._overrides], changes)
 
 
 def has_finished(invocation: Invocation, ranks: Ranks) -> bool:
-    """Return whether this job of a resumed sweep already finished, with the same overrides. Collective."""
+    """Return whether a resumed sweep can skip this job because it has finished. All ranks must call it."""
 
     def identifying(overrides: Iterable[str]) -> set[str]:
         return {text for text in overrides if override_key(text) not in ("checkpoint.resume", "engine.url")}
 
     metadata = read_metadata_if_intact(invocation.folder)
     stored, given = identifying(metadata.get("overrides", ())), identifying(invocation.overrides)
-    # A branch also stores the overrides that it inherited from its checkpoint.
+    # A run started with `checkpoint.branch` also stores the overrides that it inherited from the checkpoint.
     is_same_job = given <= stored if "checkpoint.branch" in map(override_key, given) else given == stored
     is_resumed_sweep = bool(invocation.sweep) and "checkpoint.resume=auto" in invocation.overrides
     return ranks.gather(is_resumed_sweep and is_same_job and metadata.get("status") == "finished")[0]

@@ -26,7 +26,7 @@ SERVER_URLS, SERVER_OPTIONS = "PADLESS_LAUNCHED_URLS", "PADLESS_LAUNCHED_WITH"
 
 
 def launch(arguments: argparse.Namespace, gpus: int | None = None) -> None:
-    """Start the ranks and wait for them. `gpus` is their number of GPUs, if vLLM has taken some."""
+    """Run a recipe under torchrun and wait for it. `gpus` is how many GPUs vLLM has left for training."""
     script = recipe_file(arguments.recipe)
     require_unix()
     if gpus is None:
@@ -81,8 +81,8 @@ def find_nccl_interface(nccl_names: str) -> str | None:
 
 @contextmanager
 def _single_node_flags() -> Iterator[list[str]]:
-    """Yield torchrun's flags for ranks that listen only on loopback, as no socket has authentication."""
-    # Overwrite these, since clusters set them for jobs that span machines.
+    """Yield torchrun's flags for one machine. Its sockets have no authentication, so they use loopback."""
+    # Force NCCL and gloo onto loopback, even if the cluster's environment names another network interface.
     os.environ.update(loopback_variables())
     # A TCPStore listens on every interface, whatever its host, unless it is given a socket. torchrun's
     # static rendezvous then shares this store, and the ranks connect to it.
@@ -96,8 +96,10 @@ def _multi_node_flags(arguments: argparse.Namespace) -> list[str]:
     """Return torchrun's flags for a run on several machines."""
     address = arguments.master_addr or _first_slurm_node()
     if not address or arguments.node_rank not in range(arguments.nnodes):
-        raise UserError("Several machines need --master-addr, and a --node-rank from 0 to --nnodes - 1.")
-    # Stop signals and rollouts travel over gloo, which must use the same network as NCCL.
+        raise UserError(
+            "A run on several machines needs --master-addr, and a --node-rank from 0 to --nnodes - 1."
+        )
+    # padless also communicates over gloo, which must use the network interface that NCCL was given.
     if interface := find_nccl_interface(os.environ.get("NCCL_SOCKET_IFNAME", "")):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     return [

@@ -11,7 +11,7 @@ from typing import Any
 import hydra
 import yaml
 from hydra.errors import HydraException, MissingConfigException
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError
 
 from padless.config.hints import find_nearest, suggest_key
@@ -32,7 +32,7 @@ from padless.launch.recipe_schema import (
 from padless.paths import bundled
 
 HYDRA_FLAGS = {*PRINT_ONLY_FLAGS, *SWEEP_FLAGS, "--run", "--resolve", "--package", "--experimental-rerun"}
-# How to choose something of the user's own, where the user has written it as an option of the group.
+# Hints for a user who gave their own model or file as a Hydra option, as in `model=Qwen/Qwen3-8B`.
 OWN_CHOICES = {
     "model": "For any other model, write model.name_or_path={}.",
     "data": "For your own data, write data=file data.path={0}, or data=hub data.name={0}.",
@@ -69,7 +69,7 @@ class _TypoChecker:
         raise self._error(f"There is no flag {flag}: settings are given as key=value.", hint)
 
     def check_overrides(self, overrides: list[str]) -> None:
-        """Compose the job, or in a sweep the first job and one more for each further option of a group."""
+        """Check the overrides for typos by composing them. A sweep is composed once for each swept option."""
         try:
             parsed = parse_overrides(overrides)
         except HydraException:
@@ -91,9 +91,8 @@ class _TypoChecker:
 
         self._check_job(first_job)
         for option in further_options:
-            self._check_job(
-                [*(text for text in first_job if override_key(text) != override_key(option)), option]
-            )
+            others = [text for text in first_job if override_key(text) != override_key(option)]
+            self._check_job([*others, option])
 
     def _check_key(self, key: str, where: str = "") -> None:
         if re.match(r"hydra\b", key) or has_key(self._recipe.schema, key) or list_options(key):
@@ -101,13 +100,14 @@ class _TypoChecker:
         raise self._error(f"There is no key {key}{where}.", self._suggest(key))
 
     def _check_job(self, overrides: list[str]) -> None:
-        """Compose one job's config, and check the keys that it ends up with."""
+        """Compose one run's config, and raise if it has a key that the recipe's config class lacks."""
         try:
             config = hydra.compose(self._config_name, overrides, return_hydra_config=True)
         except (HydraException, ValueError) as error:  # ValueError is for an option such as lora=true
             self._explain(error, overrides)
             return
-        # `+` adds keys past the schema, and a user's primary YAML file need not include the schema at all.
+        self._check_chosen_names(config, overrides)
+        # Hydra checks neither `+key=value` nor a user's top-level YAML file that leaves out the schema.
         values: Any = OmegaConf.to_container(config)
         for key, _ in iter_leaves(values):
             self._check_key(".".join(key))
@@ -123,12 +123,11 @@ class _TypoChecker:
             if options and not override.is_delete() and not isinstance(value, dict):
                 for option in value if isinstance(value, list) else [value]:
                     if option is not None and option not in options:
-                        raise self._unknown_option(
-                            key, str(option).lower() if isinstance(option, bool) else str(option)
-                        )
+                        typed = str(option).lower() if isinstance(option, bool) else str(option)
+                        raise self._unknown_option(key, typed)
         self._check_groups_suit_recipe(overrides)
 
-        # The overrides are fine, so look in the YAML files.
+        # The command line has no typo, so look for one in the YAML files.
         if isinstance(error, MissingConfigException):
             group, _, option = (error.missing_cfg_file or "").rpartition("/")
             if group and list_options(group):
@@ -139,7 +138,7 @@ class _TypoChecker:
                 self._check_key(cause.full_key, f" (set in {file[1]}.yaml)" if file else "")
 
     def _check_groups_suit_recipe(self, overrides: list[str]) -> None:
-        """Explain a failure to compose by a group or an option that belongs to another bundled recipe."""
+        """Raise if an override names a Hydra group or option that only another bundled recipe can use."""
         own_groups = _read_groups(self._config_name)
         for override in overrides:
             group, _, option = override.partition("=")
@@ -150,8 +149,21 @@ class _TypoChecker:
                 problem = f"This recipe has no group {group}."
                 raise self._error(problem, f"Only these recipes have it: {', '.join(recipes)}.")
             intended = find_intended_recipe(f"{group}/{option}")
-            if intended not in (None, self._config_name) and not self._composes([override]):
-                raise self._error(f"{override} is for the recipe {intended}.", self._describe_options(group))
+            if intended and intended != self._config_name and not self._composes([override]):
+                raise self._other_recipes_option(group, option, intended)
+
+    def _check_chosen_names(self, config: DictConfig, overrides: list[str]) -> None:
+        """Raise for another recipe's option that composes but is invalid here, as in `dpo loss=jsd`."""
+        allowed = {key.name: key.allowed for key in iter_keys(self._recipe.schema)}
+        for override in overrides:
+            group, _, option = override.partition("=")
+            if names := allowed.get(f"{group}.name"):
+                intended = find_intended_recipe(f"{group}/{option}")
+                if intended and OmegaConf.select(config, f"{group}.name") not in names.split(" or "):
+                    raise self._other_recipes_option(group, option, intended)
+
+    def _other_recipes_option(self, group: str, option: str, recipe: str) -> UserError:
+        return self._error(f"{group}={option} is for the recipe {recipe}.", self._describe_options(group))
 
     def _composes(self, overrides: list[str]) -> bool:
         try:
@@ -196,9 +208,10 @@ def _read_groups(config_name: str) -> list[str]:
         return []
     groups: list[str] = []
     for entry in yaml.safe_load(file.read_bytes()).get("defaults", []):
-        groups += (
-            _read_groups(entry) if isinstance(entry, str) else [name for name in entry if " " not in name]
-        )
+        if isinstance(entry, str):
+            groups += _read_groups(entry)
+        else:
+            groups += [name for name in entry if not name.startswith("override ")]
     return groups
 
 

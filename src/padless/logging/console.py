@@ -23,7 +23,7 @@ PROGRESS_ITEMS = {
     "rollout/truncated": "truncated {:.0%}",
     "rollout/equal_groups": "groups with equal rewards {:.0%}",
 }
-# These are shown only if they are above 0.
+# The progress line shows these metrics only if they are above 0.
 PROBLEM_ITEMS = {
     "rollout/unscored": "samples with no reward {:.0%}",
     "rollout/dropped": "prompts too long {:.0%}",
@@ -34,7 +34,7 @@ class RunConsole:
     """Prints a run's progress: as a bar on a terminal, and otherwise as a plain line every few seconds."""
 
     def __init__(self, shown: bool, on_closed: Callable[[], None]) -> None:
-        """Nothing is printed unless `shown`. `on_closed` is called if the reader of stdout's pipe leaves."""
+        """Print nothing unless `shown`. Call `on_closed` if stdout's pipe closes, as with `| head`."""
         self._console = console()
         output = sys.stdout if isinstance(sys.stdout, GuardedStdout) else GuardedStdout(sys.stdout)
         output.when_closed(on_closed)
@@ -101,7 +101,7 @@ class RunConsole:
         after: tuple[str, str] | None,
         saved: dict[str, Path],
     ) -> None:
-        """Print the closing table, and the folder of each model in `saved`.
+        """Print the end-of-run summary: a sample reply, the token counts, and where each model was saved.
 
         `after` is a prompt with the trained model's completion, and `before` the starting model's completion.
         """
@@ -145,7 +145,7 @@ def format_progress(metrics: dict[str, float]) -> str:
 
 
 def _is_main_result(key: str, value: float) -> bool:
-    """Return whether an evaluation metric, of the whole run or of one set, is worth printing."""
+    """Return whether an `eval/...` metric is one of the few that are printed to the terminal."""
     match = re.fullmatch(r"eval/(?:([^/]+)/)?([^/]+)", key)
     if not match or (match[1] and not is_source_name(match[1])):
         return False

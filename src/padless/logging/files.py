@@ -34,9 +34,7 @@ class RunFolder:
             self._lock.acquire(timeout=5)  # the ranks of a killed launcher take a moment to go
         except Timeout:
             raise UserError(f"Another process is running in {path}.") from None
-        self.metadata: dict[str, Any] = (
-            self._read_earlier_metadata() if resuming else upgrade_run_metadata({})
-        )
+        self.metadata = self._read_earlier_metadata() if resuming else upgrade_run_metadata({})
 
     def close(self) -> None:
         Path(self._lock.lock_file).unlink(missing_ok=True)
@@ -47,9 +45,8 @@ class RunFolder:
         self.metadata |= {"format": FORMAT, **entries}
         text = json.dumps(dict(sorted(self.metadata.items(), key=lambda entry: entry[0] != "status")))
         with log_write_errors(file := self.path / "run.json"):
-            write_atomically(
-                file, text.replace(_status_prefix("running").rstrip(), _status_prefix("running"), 1)
-            )
+            padded = _status_prefix("running")
+            write_atomically(file, text.replace(padded.rstrip(), padded, 1))
         if "config" in entries:
             with log_write_errors(file := self.path / "config.yaml"):
                 write_atomically(file, yaml.safe_dump(entries["config"], sort_keys=False))
@@ -73,7 +70,7 @@ class RunFolder:
                 os.fsync(file.fileno())  # a checkpoint must never be ahead of the log
 
     def rewind(self, last_steps: dict[str, int]) -> None:
-        """Cut each named log back to its last step, and drop a final line that was left half written."""
+        """For a resume, cut each JSONL log back to the given step, and drop a half-written last line."""
         for name, last in last_steps.items():
             if (self.path / name).exists():
                 _rewind(self.path / name, last)
@@ -82,7 +79,7 @@ class RunFolder:
         return read_history(self.path)
 
     def _read_earlier_metadata(self) -> dict[str, Any]:
-        """Read `run.json` for a resume. If it is damaged, set it aside: a checkpoint has the same entries."""
+        """Read `run.json` for a resume. If it is damaged, back it up and rely on the checkpoint's copy."""
         file = self.path / "run.json"
         try:
             return read_run_metadata(file)
@@ -99,7 +96,7 @@ class RunFolder:
 
 
 def _status_prefix(status: str) -> str:
-    """Return the start of a `run.json`, padded so that one status can overwrite another in place."""
+    """Return `{"status": "<status>"` at a fixed width, so `run.json` can be updated on a full disk."""
     return f'{{"status": {json.dumps(status):10}'
 
 
@@ -113,9 +110,10 @@ def log_write_errors(target: Path | str) -> Iterator[None]:
 
 
 def _rewind(log: Path, last: int) -> None:
-    """Truncate `log` after its last line of a step up to `last`, and warn of damaged lines before it.
+    """Remove the lines after step `last` from a JSONL log, and warn of damaged lines that remain.
 
-    Cutting at the first later step instead would let one corrupted step number delete intact lines.
+    It cuts after the last line to keep, not at the first line to drop, so that one corrupted step number
+    cannot delete the intact lines after it.
     """
     with log.open("r+b") as file:
         position = end = 0
@@ -147,8 +145,8 @@ def _rewind(log: Path, last: int) -> None:
         )
 
 
-def is_in_use(path: Path) -> bool:
-    """Return whether this machine sees the main rank's lock file. NFS can take a minute to show it."""
+def sees_lock_file(path: Path) -> bool:
+    """Return whether this machine sees the lock file in the run's folder, waiting a minute for NFS."""
     deadline = time.monotonic() + 65
     while not (seen := (path / LOCK).exists()) and time.monotonic() < deadline:
         time.sleep(1)

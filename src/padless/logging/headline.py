@@ -10,7 +10,7 @@ from padless.checkpoints.migrate import find_unrecorded_best_steps
 from padless.config.tree import get_nested
 from padless.logging.files import read_history, read_run_metadata
 
-# In order of preference. Accuracy comes first, because a preference loss changes with beta and with its kind.
+# The first of these that a run logs sums it up. Accuracy is first: DPO's loss is not comparable across betas.
 HELD_OUT_METRICS = ("eval/accuracy", "eval/loss")
 # The reward comes first, because a policy-gradient loss says nothing about how well a run did.
 TRAINING_METRICS = ("reward/mean", "train/loss")
@@ -28,22 +28,23 @@ class Headline:
 
 
 def lower_is_better(key: str) -> bool:
-    """Return whether a metric is a loss. Only the key's last part counts: `eval/glossary/reward` is none."""
+    """Return whether a metric is a loss, that is, whether the part after its last `/` contains "loss"."""
     return "loss" in key.rpartition("/")[2]
 
 
 def ranking_key(key: str, metrics: Mapping[str, float]) -> RankingKey:
     """Return a sort key that ranks a step by `metrics[key]`, with the better step higher.
 
-    A step with fewer unscored episodes always ranks higher, because the unscored ones may be the worst.
+    For a reward, a step at which fewer samples failed to get a score ranks higher first, because the unscored
+    samples may be the worst ones.
     """
     return -unscored_tenths(key, metrics), -metrics[key] if lower_is_better(key) else metrics[key]
 
 
 def unscored_tenths(key: str, metrics: Mapping[str, float]) -> int:
-    """Return the share of episodes that the reward metric `key` leaves out, in whole tenths from 0 to 10.
+    """Return how many tenths (0 to 10) of the samples behind the reward metric `key` got no score.
 
-    If every episode was cut off, all count as unscored: none shows what a finished episode would get.
+    If every episode hit the length limit, all count as unscored, since none shows what a finished one gets.
     """
     section, _, name = key.rpartition("/")
     if not name.startswith(("reward", "pass@")):
@@ -59,10 +60,10 @@ def best_step(history: History, key: str) -> Mapping[str, float] | None:
 
 
 def exportable_steps(folder: Path, metadata: dict[str, Any], history: History) -> History:
-    """Return the metrics of the steps that may have been exported as `model/`, given the run's `run.json`.
+    """Return the logged metrics of the steps whose weights may be the run's final `model/` folder.
 
-    Under `checkpoint.best` the log alone cannot tell. A step may have lost its checkpoint before a resume
-    asked for the best one, or may have been evaluated again since.
+    `metadata` is the run's `run.json`. With `checkpoint.best` the best logged step need not be the exported
+    one: its checkpoint may have been deleted, or a resume may have evaluated it again.
     """
     if not get_nested(metadata, ("config", "checkpoint", "best")):
         return history
@@ -72,14 +73,14 @@ def exportable_steps(folder: Path, metadata: dict[str, Any], history: History) -
 
 
 def held_out_headline(history: History, best: str | None = None, by_reward: bool = True) -> Headline | None:
-    """Return the held-out headline of the model that a run exports, or None if it has none.
+    """Return the main eval metric (reward, accuracy or loss) of the model that a run exports, or None.
 
-    That model is the last one, or the best by the metric `best`, which is `checkpoint.best`. `by_reward` is
-    False for a run that logs a reward but does not learn from it.
+    That model is the last one, or the best by the metric named `best`. `by_reward` is False for a run that
+    logs a reward but does not learn from it.
     """
     if best and (line := best_step(history, best)):
         return Headline(best, line[best])
-    # Only the last evaluation describes this model, even if it has no reward because nothing was graded.
+    # Never fall back on an earlier evaluation, which scored other weights, even if the last has no reward.
     last = next((line for line in reversed(history) if any(key.startswith("eval/") for key in line)), {})
     for key in filter(None, (best, "eval/reward" if by_reward else None, *HELD_OUT_METRICS)):
         if key in last:
@@ -88,7 +89,7 @@ def held_out_headline(history: History, best: str | None = None, by_reward: bool
 
 
 def training_headline(history: History) -> Headline | None:
-    """Return a headline for a run with nothing held out: the mean over its last tenth, to reduce noise."""
+    """Sum up a run with no eval data: its mean training reward, or loss, over the last tenth of its steps."""
     for key in TRAINING_METRICS:
         if values := [line[key] for line in history if key in line]:
             last = values[-max(len(values) // 10, 1) :]
@@ -97,7 +98,7 @@ def training_headline(history: History) -> Headline | None:
 
 
 def read_headline(folder: Path) -> Headline | None:
-    """Read the held-out headline from a run's folder. Return None if there is none or it is not finite."""
+    """Read the exported model's main eval metric from a run's folder. None if it is missing or not finite."""
     metadata = read_run_metadata(folder / "run.json")
     best = get_nested(metadata, ("config", "checkpoint", "best"))
     steps = exportable_steps(folder, metadata, read_history(folder))

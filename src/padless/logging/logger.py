@@ -14,10 +14,16 @@ from padless.config.tree import KeyPath, get_nested, iter_leaves
 from padless.data.columns import TEMPLATE_FIELD
 from padless.errors import LogWriteError, UserError, first_line
 from padless.logging.console import RunConsole
-from padless.logging.files import METRICS, RunFolder, is_in_use, log_write_errors, read_history
+from padless.logging.files import METRICS, RunFolder, log_write_errors, read_history, sees_lock_file
 from padless.logging.tensorboard_logger import TensorBoardLogger
 from padless.logging.wandb_logger import WandbLogger
 from padless.parallel.ranks import Ranks
+
+# Config keys whose values may show up in logged samples. So may those of any key that a recipe adds.
+_QUOTABLE = frozenset({"system_prompt", "prompt_template", "template_kwargs", "env", "reward"})
+_VARIABLE = re.compile(r"oc\.env:\s*(\w+)")
+# A shorter variable, such as "5" or "en", occurs in text by chance, so it is not redacted on its own.
+_SHORTEST_SECRET = 6
 
 
 @dataclass(frozen=True)
@@ -53,7 +59,7 @@ class Logger:
         self.tensorboard: TensorBoardLogger | None = None
         self._samples_to_show: list[dict[str, Any]] = []
         self._opened = self.finished = False
-        if not all(ranks.gather(is_in_use(info.folder))):
+        if not all(ranks.gather(sees_lock_file(info.folder))):
             raise UserError(f"All machines must share the run's folder, and not all can see {info.folder}.")
 
     def open(self, wandb_id: str | None, **entries: Any) -> str:
@@ -80,7 +86,7 @@ class Logger:
         return run_id
 
     def _comparable_history(self) -> list[dict[str, float]]:
-        """Return the logged metrics, without the evaluations from before a resume changed their settings."""
+        """Return the logged metrics, without the evaluations from before a resume changed the eval settings."""
         first = self.metadata["comparable_from"]
         return [
             {key: x for key, x in line.items() if line["step"] >= first or not key.startswith("eval/")}
@@ -89,7 +95,7 @@ class Logger:
 
     def _start_wandb(self, run_id: str, earlier: list[dict[str, float]] | None) -> WandbLogger:
         info, settings = self.info, self._cfg.logger
-        # A sweep's job that is resumed on its own stays in that sweep's group.
+        # A sweep's job that is resumed on its own stays in that sweep's W&B group.
         sweep = f"{info.recipe} {info.sweep.name}" if info.sweep else self.metadata.get("wandb_sweep")
         self.update_metadata(wandb_sweep=sweep)
         words = [settings.run_name or info.recipe]
@@ -110,7 +116,7 @@ class Logger:
             self.folder.update_metadata(**entries)
 
     def write_samples(self, file: str, rows: list[dict[str, Any]]) -> None:
-        """Append redacted samples to a log. W&B gets a step's first ones with the next call of `write`."""
+        """Append samples, with secrets redacted, to a JSONL log. The next `write` sends a few to W&B."""
         rows = self.redact(rows)
         self._samples_to_show = self._samples_to_show or rows
         if self.folder:
@@ -150,20 +156,11 @@ class Logger:
             self.folder.close()
 
 
-# MERGED: Keeps the values of environment variables, which may be secrets, out of logged samples.
-
-# Config keys whose text a model, an environment or a reward may repeat. A recipe's own keys count too.
-_QUOTABLE = frozenset({"system_prompt", "prompt_template", "template_kwargs", "env", "reward"})
-_VARIABLE = re.compile(r"oc\.env:\s*(\w+)")
-# A shorter value, such as "5" or "en", occurs by chance. It is replaced only within its setting's full text.
-_SHORTEST_SECRET = 6
-
-
 class Redaction:
-    """Replaces spec value that a setting took from `${oc.env:NAME}` by that interpolation."""
+    """Hides environment variables in logged samples, by putting `${oc.env:NAME}` back for their values."""
 
     def __init__(self, cfg: RunConfig, stored: dict[str, Any]) -> None:
-        """`stored` is the config with its interpolations unresolved."""
+        """Find the secrets by comparing `cfg` with `stored`, the same config with `${...}` unresolved."""
         resolved, self._replacements = asdict(cfg), dict[str, str]()
         for key, written in iter_leaves(stored):
             if (value := get_nested(resolved, key)) == written or not _is_quotable(key):
@@ -172,14 +169,13 @@ class Redaction:
                 self._add(os.environ.get(name, ""), f"${{oc.env:{name}}}")
             if isinstance(value, str) and isinstance(written, str):
                 self._add(value, written)
-                # A prompt template reaches the dialogue in pieces, around the row's own text.
+                # A prompt template's fields get filled in, so also redact the text between its fields.
                 pieces, written_pieces = (TEMPLATE_FIELD.split(text)[::2] for text in (value, written))
                 if len(pieces) == len(written_pieces):
                     for piece, written_piece in zip(pieces, written_pieces):
                         self._add(piece, written_piece)
-        self._pattern = re.compile(
-            "|".join(map(re.escape, sorted(self._replacements, key=len, reverse=True)))
-        )
+        longest_first = sorted(self._replacements, key=len, reverse=True)
+        self._pattern = re.compile("|".join(map(re.escape, longest_first)))
 
     def __call__(self, value: Any) -> Any:
         """Return a redacted copy of a JSON value, or the value itself if there is nothing to redact."""

@@ -11,7 +11,7 @@ class TensorBoardLogger:
     """Writes every metric as a TensorBoard scalar."""
 
     def __init__(self, folder: Path, description: str, earlier: list[dict[str, float]]) -> None:
-        """`earlier` holds the metrics that a resumed run has already logged."""
+        """Start new event files in `folder`, and write `earlier`, a resumed run's metrics so far, to them."""
         from torch.utils.tensorboard import SummaryWriter
 
         # Rewrite all events, because a resume may repeat steps and TensorBoard cannot delete an event.

@@ -26,7 +26,7 @@ WAIT_SECONDS = 20  # for an unresponsive server. This is less than torchrun wait
 class WandbLogger:
     """One W&B run. It never prompts for a login, and no W&B error stops training.
 
-    `status` is a line for the user: the run's URL, or reason W&B is offline or off.
+    `status` is a line for the user: the run's URL, or the reason why W&B is offline or disabled.
     """
 
     def __init__(
@@ -165,7 +165,7 @@ def summary_metrics(history: list[dict[str, float]]) -> dict[str, float]:
 
 
 def _table_row(sample: dict[str, Any]) -> dict[str, Any]:
-    """Return a sample's row of the table. Messages become text, because a W&B column has one type."""
+    """Return a sample's row of the W&B samples table. Messages become text, as a column has one type."""
     columns, dialogue = (EPISODE_COLUMNS, "messages") if "messages" in sample else (SAMPLE_COLUMNS, "prompt")
     return {name: sample[name] for name in columns} | {dialogue: dialogue_text(sample[dialogue])}
 

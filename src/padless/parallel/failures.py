@@ -35,7 +35,7 @@ def failed_on_all_ranks(ranks: Ranks, error: Exception) -> bool:
 
 
 def find_failure(ranks: Ranks, error: BaseException) -> bool | None:
-    """Return the earlier result of `failed_on_all_ranks` for `error` or its `__cause__`, or else None."""
+    """Return `failed_on_all_ranks`'s earlier answer for `error` or its `__cause__`, or None if not asked."""
     for failure, on_all_ranks in ranks.failures:
         if failure is error or failure is error.__cause__:
             return on_all_ranks
@@ -48,8 +48,5 @@ def default_store() -> dist.Store:
 
 
 def store_key(name: str) -> str:
-    """Return a key for torch's distributed store that includes torchrun's restart count.
-
-    The store keeps its contents when torchrun restarts the ranks, so old keys must not be reused.
-    """
+    """Prefix a key of torchrun's store with the restart count, since the store outlives a restart."""
     return f"padless/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/{name}"
