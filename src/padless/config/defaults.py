@@ -18,6 +18,7 @@ A default that changes in a later release must be written as `${default:...}`, a
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict
+from functools import lru_cache
 from typing import Any, cast
 
 from hydra.core.config_store import ConfigStore
@@ -61,13 +62,18 @@ def register_defaults(schema: type) -> None:
     """Register the OmegaConf resolvers that `conf/` uses, and store a recipe's config class in Hydra."""
     for name, resolver in {"default": _default, "default_lr": _default_lr, "by_engine": _by_engine}.items():
         OmegaConf.register_new_resolver(name, resolver, replace=True)
+    ConfigStore.instance().store("schema", _build_schema_node(schema))
+
+
+@lru_cache(maxsize=32)
+def _build_schema_node(schema: type) -> DictConfig:
     node = structured_config(schema)
     # vLLM's log-probs differ from the trainer's, so importance weights are on by default with it. This is set
     # in the schema and not in `conf/`, so that it also applies to users' own YAML files.
     if OmegaConf.select(node, "loss.importance_cap", default="absent") is None:
         cap = f"${{by_engine:null,{REMOTE_IMPORTANCE_CAP}}}"
-        node = cast(DictConfig, OmegaConf.merge(node, {"loss": {"importance_cap": cap}}))
-    ConfigStore.instance().store("schema", node)
+        return cast(DictConfig, OmegaConf.merge(node, {"loss": {"importance_cap": cap}}))
+    return node
 
 
 def _default(value: Any, by_task: Mapping[str, Any] | None = None, *, _root_: Any) -> Any:

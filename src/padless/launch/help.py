@@ -46,7 +46,7 @@ TYPE_NAMES: dict[Any, str] = {
     dict: "mapping",
     Any: "text, or a list of texts",
 }
-KEY_COLUMNS = ("Config key", "Meaning", "Default value", "Allowed values", "Changing it during a run")
+KEY_COLUMNS = ("Config key", "Meaning", "Default value", "Allowed values", "Changing it once a run began")
 ORIGIN_COLUMNS = ("Recipe", "Where its default hyperparameters come from")
 OPTION_COLUMNS = ("Option", "Meaning", "Config values that it sets", "Recipes that use it by default")
 

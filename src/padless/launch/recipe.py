@@ -55,7 +55,8 @@ class Recipe(RecipeSchema[C]):
             try:
                 if command_line.wants_help:
                     return print_help(self, command_line)
-                if "WORLD_SIZE" not in os.environ:  # several ranks check once they can agree on who reports
+                # Look for typos before the slow imports. Several ranks do it later, so that only one reports.
+                if "WORLD_SIZE" not in os.environ:
                     check_for_typos(self, command_line)
             except UserError as error:
                 show_error(error)

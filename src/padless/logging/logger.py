@@ -86,7 +86,7 @@ class Logger:
         return run_id
 
     def _comparable_history(self) -> list[dict[str, float]]:
-        """Return the logged metrics, without the evaluations from before a resume changed the eval settings."""
+        """Return the logged metrics, minus evaluations from before a resume changed the eval settings."""
         first = self.metadata["comparable_from"]
         return [
             {key: x for key, x in line.items() if line["step"] >= first or not key.startswith("eval/")}
