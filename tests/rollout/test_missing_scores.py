@@ -52,7 +52,7 @@ def count(tasks, dropped, indices):
 def test_overlong_examples_within_max_dropped_do_not_stop_a_run_even_if_seen_first():
     tasks = DroppedTaskCounter(size=10, max_dropped=0.1, max_prompt_length=50)
     count(tasks, lambda index: index == 0, [*range(10)] * 3)
-    with pytest.raises(UserError, match=r"2 of the 10 examples .* over 50 tokens .*max_dropped=0\.2\.$"):
+    with pytest.raises(UserError, match=r"2 of the 10 examples .* over 50 tokens, .*max_dropped=0\.2\.$"):
         count(tasks, lambda _: True, [5])
 
 

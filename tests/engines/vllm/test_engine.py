@@ -84,7 +84,7 @@ def test_a_server_is_taken_over_only_from_a_run_that_has_ended(
     [
         ({"lora": False}, "--enable-lora"),
         ({"max_lora_rank": 2}, "rank"),
-        ({"ignores_adapters": True}, "follow"),
+        ({"ignores_adapters": True}, "did not change"),
     ],
 )
 def test_merged_weights_are_sent_if_the_server_cannot_load_the_adapter(

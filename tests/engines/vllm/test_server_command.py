@@ -112,7 +112,7 @@ def test_enable_lora_is_passed_only_if_vllm_can_load_the_adapter(reading, model_
     assert "--enable-lora" in made(experts, gpus=2) and "--enable-lora" in made(in_fp32, gpus=0)
     gpt2 = with_config(model_folder, tmp_path / "gpt2", architectures=["GPT2LMHeadModel"])
     untied = with_config(model_folder, tmp_path / "untied", tie_word_embeddings=False)
-    with pytest.raises(UserError, match="tied"):
+    with pytest.raises(UserError, match="ties its embedding"):
         made(changed(reading, lora={"modules_to_save": ["lm_head"]}))
     for command in (
         made(experts, "-dp 3", gpus=3),
