@@ -104,7 +104,9 @@ def test_an_intact_checkpoint_loads_and_a_second_save_updates_its_metrics(checkp
 
 
 @pytest.mark.parametrize("harm", [zero, halve, Path.unlink, lambda file: file.write_bytes(b"")])
-def test_damage_to_any_file_is_named_and_the_earlier_checkpoint_offered(checkpoints, write, harm):
+def test_damage_to_any_file_raises_an_error_that_names_it_and_suggests_the_earlier_checkpoint(
+    checkpoints, write, harm
+):
     earlier = write(checkpoints, 1)
     for step, name in enumerate(FILES, 2):  # so the one just before is damaged too
         if (write, harm, name) == (save_as_released, Path.unlink, FILES[-1]):
@@ -121,7 +123,7 @@ def test_a_renamed_damaged_checkpoint_also_suggests_an_intact_one(checkpoints):
     assert refusal(checkpoints, renamed).endswith(f"checkpoint.branch={earlier}")
 
 
-def test_one_flipped_bit_is_found_wherever_it_is(checkpoints):
+def test_one_flipped_bit_anywhere_in_a_checkpoint_is_detected(checkpoints):
     path = save(checkpoints, 1)
     for name in FILES:
         whole = (path / name).read_bytes()
@@ -142,7 +144,7 @@ def test_the_suggested_override_is_quoted_for_the_shell_and_hydra(tmp_path):
     assert OverridesParser.create().parse_override(override).value() == str(later)
 
 
-def test_other_folders_and_later_formats_are_not_called_damaged(checkpoints, tmp_path):
+def test_a_non_checkpoint_folder_or_a_newer_format_is_not_reported_as_damaged(checkpoints, tmp_path):
     with pytest.raises(UserError, match="is not a checkpoint"):
         read_state(tmp_path)
     checkpoints.save(1, state(1.0) | {"format": 2}, tensors(1), write_files)
@@ -166,7 +168,9 @@ def test_a_damaged_best_checkpoint_is_skipped_and_not_pruned(checkpoints, write,
 
 
 @pytest.mark.parametrize("harm", [zero, halve, Path.unlink])
-def test_a_state_that_is_damaged_during_a_run_stops_counting_at_the_next_step(tmp_path, harm, capsys):
+def test_if_the_best_checkpoint_is_corrupted_during_a_run_a_later_one_becomes_the_best(
+    tmp_path, harm, capsys
+):
     checkpoints = opened(tmp_path, keep=1, best="eval/loss")
     damaged, _ = save(checkpoints, 1, loss=0.1), save(checkpoints, 2, loss=0.9)
     harm(damaged / "state.json")
@@ -190,11 +194,11 @@ def edit_index(path, edit):
     (path / INDEX).write_bytes(pickle.dumps(index))
 
 
-def test_no_pickle_in_a_checkpoint_is_run(checkpoints, tmp_path):
+def test_loading_a_checkpoint_never_executes_code_from_its_pickles(checkpoints, tmp_path):
     planted = Planted(tmp_path / "ran")
     in_index, in_bytes, in_tensor = (save_as_released(checkpoints, step) for step in (1, 2, 3))
     edit_index(in_index, lambda index: setattr(index, "planner_data", planted))
-    assert "io.open, which is no part of an index" in refusal(checkpoints, in_index)
+    assert "io.open, which is not allowed" in refusal(checkpoints, in_index)
 
     shutil.rmtree(in_bytes / "tensors")
     dcp.save(tensors(2) | {"count": planted}, checkpoint_id=in_bytes / "tensors", no_dist=True)
@@ -230,14 +234,14 @@ def test_a_checkpoint_cannot_refer_to_files_outside_its_folder(checkpoints):
     assert "model_files/notes.txt is a link" in refusal(checkpoints, linking)
 
 
-def test_an_index_must_cover_each_tensor(checkpoints):
+def test_tensor_metadata_that_omits_part_of_a_tensor_is_rejected(checkpoints):
     path = save_as_released(checkpoints, 1)
     edit_index(path, lambda index: index.state_dict_metadata["weight"].chunks.clear())
     assert "lacks a part of weight" in refusal(checkpoints, path)
 
 
 @pytest.mark.parametrize("figure", ["eval/reward", "eval/gsm8k/pass@4"])
-def test_a_step_is_not_the_best_because_its_worst_episodes_had_no_score(figure, tmp_path):
+def test_a_higher_mean_reward_is_not_the_best_if_many_more_episodes_went_unscored(figure, tmp_path):
     checkpoints, unscored = opened(tmp_path, keep=1, best=figure), f"{figure.rpartition('/')[0]}/unscored"
     steps = [(0.3, 0.5), (0.4, 0.0), (0.5, 0.05), (0.6, 0.1), (1.0, 0.9)]
     for step, (reward, share) in enumerate(steps, 1):
@@ -254,7 +258,7 @@ def test_a_nan_metric_is_never_the_best(tmp_path):
     assert checkpoints.best() == best
 
 
-def test_ranking_parses_each_saved_state_once(tmp_path, monkeypatch):
+def test_finding_the_best_checkpoint_parses_each_state_json_only_once(tmp_path, monkeypatch):
     read = []
     monkeypatch.setattr(
         "padless.checkpoints.save.parse_state", lambda path: read.append(path) or parse_state(path)

@@ -59,7 +59,7 @@ def other_files(folder):
 
 
 @pytest.mark.parametrize("family", ["mistral3", "qwen3_vl", "qwen3_5", "llama4"])
-def test_a_multimodal_model_trains_without_its_towers_and_gets_them_back(family, tmp_path):
+def test_a_vision_encoder_is_dropped_for_training_and_restored_in_the_export(family, tmp_path):
     base = save_multimodal(tmp_path / "base", family)
     model = load_model(ModelConfig(str(base)))
     assert not [name for name in model.state_dict() if any(part in name for part in TOWERS)]
@@ -71,7 +71,7 @@ def test_a_multimodal_model_trains_without_its_towers_and_gets_them_back(family,
 @pytest.mark.parametrize(
     ("family", "quantize"), [("mistral3", None), ("mistral3", "nf4"), ("qwen3_5", "nf4")]
 )
-def test_two_lora_runs_keep_a_multimodal_models_towers(family, quantize, tmp_path):
+def test_two_successive_lora_runs_keep_a_multimodal_models_vision_encoder(family, quantize, tmp_path):
     start = base = save_multimodal(tmp_path / "base", family)
     for stage in ("first", "second"):
         trained = exported(start, folder := tmp_path / stage, source={"quantize": quantize})
@@ -88,7 +88,7 @@ def test_two_lora_runs_keep_a_multimodal_models_towers(family, quantize, tmp_pat
 
 
 @pytest.mark.parametrize("family", ["mistral3", "qwen3_5"])
-def test_an_adapters_changes_to_the_towers_survive_later_runs(family, tmp_path):
+def test_an_adapters_changes_to_the_vision_encoder_survive_later_runs(family, tmp_path):
     base, whole = save_multimodal(tmp_path / "base", family), AutoModelForImageTextToText
     save_peft_adapter(
         base, start := tmp_path / "theirs", lora(target_modules="all-linear"), model_class=whole
@@ -111,7 +111,7 @@ def test_an_adapters_changes_to_the_towers_survive_later_runs(family, tmp_path):
         same(adapted.merge_and_unload().state_dict(), whole.from_pretrained(folder / "model").state_dict())
 
 
-def test_towers_that_come_in_4_bits_are_dequantised_with_the_rest(tmp_path):
+def test_a_vision_encoder_stored_in_4_bits_is_dequantised_in_the_export(tmp_path):
     from transformers import BitsAndBytesConfig
 
     base, whole = save_multimodal(tmp_path / "base", "mistral3"), AutoModelForImageTextToText
@@ -125,7 +125,7 @@ def test_towers_that_come_in_4_bits_are_dequantised_with_the_rest(tmp_path):
     )
 
 
-def test_experts_go_back_into_their_keys_and_shards(tmp_path):
+def test_exported_moe_experts_keep_the_original_tensor_names_and_shards(tmp_path):
     tiny_model("mixtral").save_pretrained(base := tmp_path / "base", max_shard_size="100KB")
     tiny_tokenizer().save_pretrained(base)
     identical(stored(folder := export(base)), doubled(stored(base)))
@@ -134,13 +134,13 @@ def test_experts_go_back_into_their_keys_and_shards(tmp_path):
     assert len(list(folder.glob("*.safetensors"))) > 2
 
 
-def test_experts_that_transformers_transposes_are_transposed_back(tmp_path):
+def test_experts_that_transformers_transposes_on_loading_are_transposed_back_on_export(tmp_path):
     base = save_multimodal(tmp_path / "base", "qwen3_vl_moe")
     restore(base, lambda tensors: {key: t.mT if ".experts." in key else t for key, t in tensors.items()})
     identical(stored(export(base)), doubled(stored(base)))
 
 
-def test_a_pickled_source_keeps_its_keys_with_no_prefix_and_a_tied_head_twice(tmp_path):
+def test_exporting_a_pytorch_bin_model_keeps_its_unprefixed_names_and_both_tied_tensors(tmp_path):
     base = save_tiny(tmp_path / "base", "gpt2")
     tensors = {key.removeprefix("transformer."): tensor.clone() for key, tensor in stored(base).items()}
     tensors |= {"lm_head.weight": tensors["wte.weight"], "h.0.attn.bias": torch.ones(4, 4, dtype=torch.bool)}
@@ -150,7 +150,7 @@ def test_a_pickled_source_keeps_its_keys_with_no_prefix_and_a_tied_head_twice(tm
     assert not (folder / "pytorch_model.bin").exists()
 
 
-def test_tensors_that_transformers_does_not_load_are_kept_and_follow_the_vocabulary(base):
+def test_multi_token_prediction_tensors_are_exported_and_resized_with_the_vocabulary(base):
     extra = {
         "mtp.fc.weight": torch.randn(4, 4).half(),
         "mtp.embed_tokens.weight": torch.randn(VOCABULARY, 32),
@@ -161,7 +161,7 @@ def test_tensors_that_transformers_does_not_load_are_kept_and_follow_the_vocabul
     assert len(grown) == VOCABULARY + 1 and grown[:-1].equal(extra["mtp.embed_tokens.weight"])
 
 
-def test_the_export_dtype_is_recorded_and_the_sources_fp32_tensors_stay_fp32(base):
+def test_the_export_dtype_is_recorded_and_tensors_originally_stored_in_fp32_stay_fp32(base):
     edit(base / "config.json", without=["dtype"], torch_dtype="float16")
     restore(base, lambda tensors: {key: t if "norm" in key else t.half() for key, t in tensors.items()})
     folder = export(base, dtype=torch.bfloat16)
@@ -170,7 +170,7 @@ def test_the_export_dtype_is_recorded_and_the_sources_fp32_tensors_stay_fp32(bas
         assert tensor.dtype == (torch.float32 if "norm" in key else torch.bfloat16)
 
 
-def test_model_files_are_copied_byte_for_byte_and_other_files_are_left_out(base):
+def test_config_and_tokenizer_files_are_copied_byte_for_byte_and_unrelated_files_are_left_out(base):
     edit(
         base / "config.json", without=["rope_parameters"], rope_theta=500000.0, transformers_version="4.45.0"
     )
@@ -213,7 +213,7 @@ def test_model_files_are_copied_byte_for_byte_and_other_files_are_left_out(base)
     assert [file.name for file in folder.glob("*.safetensors")] == ["model.safetensors"]
 
 
-def test_a_hub_source_is_copied_from_its_snapshot(tmp_path, monkeypatch):
+def test_a_hub_models_files_are_exported_from_its_cached_snapshot(tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     snapshot = publish(tiny_model(), tmp_path / "hub", "org/tiny", "a" * 40)
@@ -223,7 +223,7 @@ def test_a_hub_source_is_copied_from_its_snapshot(tmp_path, monkeypatch):
     assert other_files(folder) == other_files(snapshot) and not (folder / "LICENSE").is_symlink()
 
 
-def test_remote_code_comes_along_with_what_it_imports(base, monkeypatch):
+def test_remote_code_is_exported_with_the_modules_that_it_imports(base, monkeypatch):
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(base.with_name("modules")))
     monkeypatch.syspath_prepend(base.with_name("modules"))
     (base / "network.py").write_text(MODELING)
@@ -235,7 +235,7 @@ def test_remote_code_comes_along_with_what_it_imports(base, monkeypatch):
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral3"])
-def test_a_new_end_of_turn_reaches_the_tokenizer_the_template_and_both_configs(family, tmp_path):
+def test_a_new_end_of_turn_token_is_exported_in_the_tokenizer_chat_template_and_configs(family, tmp_path):
     base = save_tiny(tmp_path / "base") if family == "llama" else save_multimodal(tmp_path / "base", family)
     (base / "chat_template.jinja").unlink()
     listed = {n: token.__getstate__() for n, token in tiny_tokenizer().added_tokens_decoder.items()}
@@ -273,7 +273,7 @@ def test_tekken_json_is_ignored_and_dropped_once_the_tokenizer_changes(tmp_path,
     assert (export(base) / "tekken.json").exists()
 
 
-def test_a_stop_id_that_an_adapter_brings_reaches_its_bases_config(base, tmp_path):
+def test_an_eos_id_in_an_adapters_generation_config_is_exported_in_both_config_files(base, tmp_path):
     exported(base, tmp_path / "first")
     edit(tmp_path / "first/adapter/generation_config.json", eos_token_id=[0, 2])
     folder = export(tmp_path / "first/adapter")
@@ -282,14 +282,14 @@ def test_a_stop_id_that_an_adapter_brings_reaches_its_bases_config(base, tmp_pat
     ] * 2
 
 
-def test_a_template_that_only_the_processor_has_is_used_and_left_there(base):
+def test_a_chat_template_only_in_chat_template_json_is_used_and_exported_unchanged(base):
     (base / "chat_template.jinja").unlink()
     (base / "chat_template.json").write_text(json.dumps({"chat_template": CHAT_TEMPLATE}))
     assert load_chat_tokenizer(ModelConfig(str(base)), DataConfig()).tokenizer.chat_template == CHAT_TEMPLATE
     assert other_files(export(base)) == other_files(base)
 
 
-def test_a_head_that_lora_unties_gets_a_key_in_the_sources_style(tmp_path):
+def test_an_lm_head_that_lora_unties_is_exported_under_the_checkpoints_naming_convention(tmp_path):
     base = save_multimodal(tmp_path / "base", "mistral3")
     trained = exported(base, tmp_path, target_modules=["lm_head"])
     assert stored(tmp_path / "model").keys() - stored(base).keys() == {"language_model.lm_head.weight"}
@@ -297,7 +297,7 @@ def test_a_head_that_lora_unties_gets_a_key_in_the_sources_style(tmp_path):
     same(logits(AutoModelForImageTextToText.from_pretrained(tmp_path / "model")), trained)
 
 
-def test_a_merged_qlora_model_is_not_quantised_again_even_if_moved(base, tmp_path):
+def test_requantising_a_merged_qlora_model_is_refused_even_if_it_was_moved(base, tmp_path):
     exported(base, tmp_path, source={"quantize": "nf4"})
     with pytest.raises(UserError, match=f"trained with QLoRA.*model.name_or_path={tmp_path / 'adapter'}"):
         refuse_requantization(ModelConfig(str(tmp_path / "model"), quantize="nf4"), "model")
@@ -310,7 +310,7 @@ def test_a_merged_qlora_model_is_not_quantised_again_even_if_moved(base, tmp_pat
 
 
 @pytest.mark.parametrize("family", ["mistral3", "qwen3_vl_moe", "llama4"])
-def test_weights_for_vllm_have_the_sources_text_keys(family, tmp_path):
+def test_weights_sent_to_vllm_are_the_text_tensors_under_their_original_names(family, tmp_path):
     source = ModelConfig(str(base := save_multimodal(tmp_path, family)))
     sent = dict(stream_weights(live(source, moved=0), source))
     identical(sent, {key: tensor for key, tensor in stored(base).items() if key not in towers(base)})

@@ -7,7 +7,9 @@ from tests.model.adapters import export_checkpoint
 
 
 @pytest.mark.parametrize(("recipe", "has_adapter"), [("sft", True), ("reward_model", False)])
-def test_only_an_export_with_an_adapter_needs_the_adapter_folder_empty(recipe, has_adapter, lab, tmp_path):
+def test_a_nonempty_adapter_folder_blocks_an_export_only_if_it_writes_an_adapter(
+    recipe, has_adapter, lab, tmp_path
+):
     lab.run(recipe, run := tmp_path / "run", "lora=default", "train.max_steps=1", "checkpoint.every=1")
     (taken := tmp_path / "out-adapter").mkdir()
     (taken / "notes.txt").write_text("mine")

@@ -86,7 +86,9 @@ def test_a_pushed_checkpoint_is_private_and_loads_from_the_hub(run, hub, export,
         assert fact in card.text
 
 
-def test_notes_in_a_local_source_are_exported_but_not_uploaded(lab, hub, export, tmp_path, capsys):
+def test_unrecognised_documents_in_a_local_model_folder_are_exported_but_not_uploaded(
+    lab, hub, export, tmp_path, capsys
+):
     source = tmp_path / "source"
     save_tiny(source)
     (source / "notes.md").write_text("Confidential")
@@ -102,7 +104,7 @@ def test_notes_in_a_local_source_are_exported_but_not_uploaded(lab, hub, export,
         assert "lists them: notes.md" in capsys.readouterr().out
 
 
-def test_the_card_of_a_runs_model_reports_its_best_step(run, hub, export):
+def test_the_model_card_reports_the_runs_best_step(run, hub, export):
     best = min(lines(run)[1:], key=lambda line: line["eval/loss"])
     assert best["step"] < 3
     export(run / "model", "--push", "ada/best", "--public")
@@ -114,7 +116,7 @@ def test_the_card_of_a_runs_model_reports_its_best_step(run, hub, export):
     assert Provenance.from_model_folder(run / "model").step is None
 
 
-def test_the_best_step_of_a_run_that_did_not_record_it_is_never_a_nan_or_a_damaged_one(run):
+def test_an_older_runs_model_card_never_reports_a_nan_step_or_a_damaged_checkpoint_as_best(run):
     metadata, history = json.loads((run / "run.json").read_text()), lines(run)
     best = metadata.pop("best")["step"]
     (run / "run.json").write_text(json.dumps(metadata))
@@ -127,12 +129,12 @@ def test_the_best_step_of_a_run_that_did_not_record_it_is_never_a_nan_or_a_damag
     assert Provenance.from_model_folder(run / "model").step is None
 
 
-def test_nothing_is_uploaded_without_push(run, hub, export):
+def test_nothing_is_uploaded_without_the_push_flag(run, hub, export):
     export(run)
     assert "library_name: peft" in (run / "model_step_000003-adapter/README.md").read_text()
     with pytest.raises(SystemExit, match="need --push"):
         export(run, "--public")
-    with pytest.raises(SystemExit, match="base is a local folder"):
+    with pytest.raises(SystemExit, match="base model is a local folder"):
         export(run / "adapter", "--push", "tuned")
     (run / "model/notes.txt").symlink_to(run / "run.json")
     with pytest.raises(SystemExit, match="is a link"):
@@ -162,7 +164,7 @@ def test_push_errors_are_reported_before_exporting(run, hub, export, monkeypatch
     assert len(hub.repos) == 3
 
 
-def test_a_failed_upload_prints_a_command_that_completes_it(run, hub, export, tmp_path):
+def test_a_failed_upload_prints_a_working_retry_command(run, hub, export, tmp_path):
     hub.is_full = True
     with pytest.raises(SystemExit, match="storage limit") as failure:
         export(run, tmp_path / "my model", "--push", "tuned", "--public")
@@ -175,7 +177,9 @@ def test_a_failed_upload_prints_a_command_that_completes_it(run, hub, export, tm
     assert sent["README.md"] == b"Edited"
 
 
-def test_replacing_removes_only_what_would_shadow_the_model(run, hub, export, capsys):
+def test_push_with_replace_deletes_only_old_files_that_would_affect_loading_the_model(
+    run, hub, export, capsys
+):
     stale = ["adapter_config.json", "model-00001-of-00002.safetensors", "model.safetensors.index.json"]
     kept = ["notes.md", "model/model.safetensors", "model.gguf"]
     hub.repos["ada/used"] = repo = Repo(True, dict.fromkeys([*stale, *kept, "README.md"], b"old"))
@@ -185,7 +189,7 @@ def test_replacing_removes_only_what_would_shadow_the_model(run, hub, export, ca
     assert [line.partition("history: ")[2] for line in said[-2:]] == ["README.md", ", ".join(stale)]
 
 
-def test_a_push_by_someone_else_meanwhile_is_not_overwritten(run, hub):
+def test_a_concurrent_push_by_someone_else_is_not_overwritten(run, hub):
     repository = HubRepository.open("tuned", public=False, replace=False)
     hub.repos["ada/tuned"].files["config.json"] = b"theirs"
     with pytest.raises(UserError, match="A commit has happened since"):
@@ -200,7 +204,7 @@ def card_of(folder, base, data, may_download=True):
     return ModelCard.load(folder / "README.md")
 
 
-def test_the_card_names_the_base_model_and_datasets_on_the_hub(hub, tmp_path):
+def test_the_model_card_names_the_base_model_and_datasets_on_the_hub(hub, tmp_path):
     hub.repos["org/base"] = repo = Repo(False, {"README.md": b"---\nlicense: mit\n---\n"})
     hub.datasets = {"org/pairs"}
     base, data = {"name_or_path": "org/base", "revision": repo.sha}, {"source": "hub", "name": "org/pairs"}
@@ -220,7 +224,7 @@ def test_the_card_names_the_base_model_and_datasets_on_the_hub(hub, tmp_path):
 
 
 @pytest.mark.parametrize(("name", "revision"), [("${oc.env:NAME}", "0" * 40), ("folder/Confidential", None)])
-def test_the_card_holds_no_path_variable_or_markup(tmp_path, name, revision):
+def test_the_model_card_contains_no_local_path_environment_variable_or_raw_markup(tmp_path, name, revision):
     card = card_of(tmp_path, {"name_or_path": name, "revision": revision}, {"source": "hub", "name": name})
     assert "oc.env" not in card.content and "Confidential" not in card.content
     assert "| `loss.beta` | 0.1 |" in card.text and "| `eval/a   <b>` | 0.5 |" in card.text

@@ -35,7 +35,7 @@ def outcome(family, folder, stages=STAGES[:2]):
 
 
 @pytest.mark.parametrize("family", TRAINED)
-def test_the_family_matches_the_oracle_and_exports_in_its_source_format(family, tmp_path):
+def test_the_model_family_matches_the_reference_loss_and_exports_in_its_original_format(family, tmp_path):
     found = outcome(family, tmp_path)
     assert found.verdict == PASSED, found.detail
     if family == "llama4":
@@ -48,7 +48,7 @@ def test_an_unsupported_family_is_refused_with_the_reason(family, tmp_path):
     assert found.verdict == REFUSED and REFUSALS[family] in found.detail, found.detail
 
 
-def test_an_fp32_checkpoint_generates_in_bf16_or_is_refused(tmp_path):
+def test_an_fp32_falcon_h1_generates_in_bf16_and_xlstm_is_refused_in_bf16(tmp_path):
     scaled_by_a_buffer = outcome("falcon_h1", tmp_path, STAGES[2:])
     assert scaled_by_a_buffer.verdict == PASSED, scaled_by_a_buffer.detail
     assert "Pass train.precision=fp32" in outcome("xlstm", tmp_path, STAGES[2:]).detail

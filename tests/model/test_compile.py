@@ -90,7 +90,9 @@ def logprobs(model, batch):
 @pytest.mark.parametrize(
     ("name", "kinds"), [("qwen3", 1), ("qwen3_5", 2), ("granite4", 2), ("sinks", 2), ("shared_keys", 4)]
 )
-def test_one_graph_for_each_kind_of_block_gives_the_oracles_gradient_under_any_plan(name, kinds):
+def test_each_kind_of_block_compiles_once_and_gives_the_reference_gradient_at_any_microbatch_size(
+    name, kinds
+):
     policy = learner(model := tiny_model(name))
     backend = compiled(policy)
     for seed, budget in enumerate((1000, 7)):  # the second cuts sequences, and has passes of one token
@@ -102,7 +104,7 @@ def test_one_graph_for_each_kind_of_block_gives_the_oracles_gradient_under_any_p
 
 
 @pytest.mark.parametrize("name", ["alibi", "lfm2"])
-def test_padded_rows_compile_too(name):
+def test_a_model_compiles_with_padded_batches_too(name):
     policy = learner(model := tiny_model(name), "per_microbatch", "three")
     backend = compiled(policy)
     before = backend.blocks
@@ -138,7 +140,7 @@ def test_compiled_qlora_trains_and_can_disable_its_adapters():
         )
 
 
-def test_a_critic_equals_the_oracle():
+def test_a_compiled_critic_matches_the_reference_implementation():
     from tests.test_learner import value_oracle
 
     critic, columns, expected, parameters = value_oracle()
@@ -147,7 +149,7 @@ def test_a_critic_equals_the_oracle():
     assert_matches(*result, expected, parameters)
 
 
-def test_a_student_and_its_teacher_equal_the_oracle():
+def test_compiled_distillation_matches_the_reference_implementation():
     model, other, batch = tiny_model("capped"), tiny_model("qwen3", seed=1), awkward_batch()
     student = learner(model, plan="budget")
     teacher = learner(other, plan="pieces")
@@ -177,7 +179,7 @@ def scale_outputs(graph, factor):
     graph.recompile()
 
 
-def test_with_unchanged_weights_in_bf16_gspo_clips_nothing():
+def test_gspo_clips_nothing_on_a_compiled_bf16_policy_whose_weights_are_unchanged():
     policy, batch = learner(tiny_model("qwen3"), plan="budget", dtype=torch.bfloat16), awkward_batch()
     compiled(policy, Backend(round_differently_without_gradients))
     loss = partial(policy_loss, cfg=PolicyLossConfig(ratio="sequence", clip_low=3e-4, clip_high=4e-4))
@@ -186,7 +188,7 @@ def test_with_unchanged_weights_in_bf16_gspo_clips_nothing():
         assert policy.update(batch, loss, old=policy.score(batch), **columns).metrics["clip_fraction"] == 0
 
 
-def test_scoring_and_checkpointing_keep_no_attention_graph_alive():
+def test_inference_and_activation_checkpointing_do_not_leak_attentions_autograd_graph():
     policy, batch, alive = learner(tiny_model()), awkward_batch(), []
     compiled(policy)
     policy.weights.module.register_forward_hook(lambda *_: alive.append(len(opaque_op._graphs)))
@@ -198,22 +200,22 @@ def test_scoring_and_checkpointing_keep_no_attention_graph_alive():
     assert [count - before for count in (*alive, len(opaque_op._graphs))] == [0, 2, 0, 0]
 
 
-def test_a_block_that_compiles_wrongly_is_refused():
-    with pytest.raises(Unsupported, match=r"its output is .* off eager mode's"):
+def test_a_compiled_block_with_a_wrong_output_is_rejected():
+    with pytest.raises(Unsupported, match=r"its output differs from eager mode's"):
         compiled(learner(tiny_model()), Backend(partial(scale_outputs, factor=1.05)))
 
 
-def test_a_wrong_gradient_is_refused(monkeypatch):
+def test_a_compiled_block_with_a_wrong_gradient_is_rejected(monkeypatch):
     def halving(results, arguments, fresh=opaque_op._make_unaliased):
         is_backward = torch._C._current_graph_task_id() != -1
         return fresh([each / 2 if is_backward else each for each in results], arguments)
 
     monkeypatch.setattr(opaque_op, "_make_unaliased", halving)
-    with pytest.raises(Unsupported, match=r"its gradient is .* off eager mode's"):
+    with pytest.raises(Unsupported, match=r"its gradient differs from eager mode's"):
         compiled(learner(tiny_model()))
 
 
-def test_a_fault_hidden_by_zero_lora_weights_is_refused_and_the_zeros_are_restored():
+def test_the_compile_check_finds_a_bug_hidden_by_zero_lora_weights_and_restores_the_zeros():
     def detach_down_projections(graph):
         for node in graph.graph.find_nodes(op="placeholder"):
             if "lora_a" in node.name.lower():
@@ -230,7 +232,7 @@ def test_a_fault_hidden_by_zero_lora_weights_is_refused_and_the_zeros_are_restor
 
 
 @pytest.mark.parametrize(("rerouting", "is_refused"), [([0], False), ([0, 1, 2], True)])
-def test_a_moe_model_is_refused_only_if_most_of_its_blocks_differ(rerouting, is_refused):
+def test_a_compiled_moe_model_is_rejected_only_if_most_blocks_differ_from_eager_mode(rerouting, is_refused):
     def other_experts_when_compiled(router, _, output):
         return (*output[:2], (output[2] + router.shift) % 6) if torch.compiler.is_compiling() else output
 
@@ -238,11 +240,11 @@ def test_a_moe_model_is_refused_only_if_most_of_its_blocks_differ(rerouting, is_
     for number, block in enumerate(policy.weights.module.model.model.layers):
         block.mlp.gate.shift = torch.tensor(int(number in rerouting))
         block.mlp.gate.register_forward_hook(other_experts_when_compiled)
-    with pytest.raises(Unsupported, match="off eager mode's") if is_refused else nullcontext():
+    with pytest.raises(Unsupported, match="differs from eager mode's") if is_refused else nullcontext():
         compiled(policy)
 
 
-def test_a_block_that_compiles_for_each_length_is_refused():
+def test_a_block_that_recompiles_for_each_input_length_is_rejected():
     policy = learner(tiny_model())
     mlp = policy.weights.module.model.model.layers[0].mlp
     mlp.register_forward_hook(lambda _, __, output: output + 0 * sum(range(output.shape[1])))
@@ -250,13 +252,13 @@ def test_a_block_that_compiles_for_each_length_is_refused():
         compiled(policy)
 
 
-def test_a_recurrence_that_padless_does_not_run_is_refused_before_any_tracing():
+def test_compiling_an_unsupported_recurrent_model_is_refused_before_any_tracing():
     start = checked(tiny_model("mamba", state_size=4))
     with pytest.raises(Unsupported, match="loop over tokens"):
         compiled(learner_of(start.policy, start.layout), Backend(lambda _: 1 / 0))
 
 
-def test_a_head_that_compiles_wrongly_runs_eagerly_and_says_so(caplog):
+def test_a_miscompiled_lm_head_falls_back_to_eager_mode_with_a_warning(caplog):
     def change(graph):
         if "log_softmax" in graph.code:
             scale_outputs(graph, 1.1)
@@ -276,7 +278,7 @@ def test_compiling_is_worth_it_for_many_tokens_or_many_updates(updates, tokens, 
     assert compiling.is_worth_compiling(config, updates, tokens) == is_worth_it
 
 
-def test_two_ranks_equal_the_oracle_under_fsdp():
+def test_a_compiled_model_on_two_fsdp_ranks_matches_the_reference_implementation():
     shown = finish(ForkedRanks([sys.executable, "-m", "tests.model.test_compile"], ROOT, 2)).stdout
     assert shown.split() == ["dense", "hybrid", "mixture"] * 2
 

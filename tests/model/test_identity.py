@@ -29,7 +29,7 @@ def hub(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("shard", ["20KB", "1GB"])
-def test_a_moved_folder_is_the_same_model_and_one_changed_byte_is_not(shard, tmp_path, monkeypatch):
+def test_a_models_hash_survives_moving_its_folder_but_not_changing_one_byte(shard, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     tiny_model().save_pretrained("here", max_shard_size=shard)
     before = json.loads(json.dumps(of("here")))
@@ -55,7 +55,7 @@ def test_a_large_file_is_hashed_again_only_after_it_changes(tmp_path, monkeypatc
     assert describe_difference(before, of(tmp_path))
 
 
-def test_the_hubs_commit_is_pinned_under_an_adapter_too(hub, tmp_path):
+def test_the_recorded_hub_commit_reloads_the_same_weights_for_a_model_and_an_adapters_base(hub, tmp_path):
     first = publish(tiny_model(), hub, "lab/tiny", "a" * 40)
     adapted = add_lora(tiny_model(), LoraConfig(rank=2), seed=0)
     adapted.peft_config["default"].base_model_name_or_path = "lab/tiny"

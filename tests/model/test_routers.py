@@ -61,7 +61,7 @@ def assert_exact(learner, model, batch, **options):
     return update
 
 
-def test_the_oracle_is_transformers_own_loss_on_one_padded_batch():
+def test_the_reference_load_balancing_loss_equals_transformers_aux_loss_on_a_padded_batch():
     model, sequences = stock(), awkward_batch().sequences
     ids = pad_sequence([torch.tensor(s.tokens.tolist()) for s in sequences], True, padding_value=-1)
     theirs = model(ids.clamp(min=0), attention_mask=(ids >= 0).long(), output_router_logits=True).aux_loss
@@ -77,18 +77,18 @@ def test_the_oracle_is_transformers_own_loss_on_one_padded_batch():
         *[("shared_prefix", budget) for budget in (3, 30)],
     ],
 )
-def test_every_layout_and_budget_gives_the_oracles_gradient(layout, plan):
+def test_the_load_balancing_gradient_matches_the_reference_for_any_padding_and_microbatch_size(layout, plan):
     assert_exact(balanced(stock(), layout, plan), stock(), awkward_batch(masks=True))
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_each_moe_family_matches_the_oracle_under_gradient_checkpointing(name):
+def test_each_moe_family_matches_the_reference_gradient_under_gradient_checkpointing(name):
     learner = balanced(stock(name), plan=12, prepare=apply_activation_checkpointing)
     assert_exact(learner, stock(name), awkward_batch().select([0, 3, 4]))
 
 
 @pytest.mark.parametrize("targets", [["q_proj", "v_proj"], "all-linear"], ids=["frozen routers", "all"])
-def test_lora_matches_the_oracle(targets):
+def test_the_load_balancing_gradient_under_lora_matches_the_reference(targets):
     def adapt(model):
         add_lora(model, LoraConfig(rank=2, target_modules=targets), seed=0)
         for name, parameter in model.named_parameters():
@@ -102,7 +102,7 @@ def test_lora_matches_the_oracle(targets):
     assert_exact(learner, adapt(copy.deepcopy(stock())), random_trie(1))
 
 
-def test_a_router_that_lora_trains_in_full_counts_once():
+def test_a_router_in_modules_to_save_counts_once_in_the_load_balancing_loss():
     def adapt(model):
         add_lora(model, LoraConfig(rank=2, target_modules=["q_proj"], modules_to_save=["gate"]), seed=0)
         return model
@@ -111,7 +111,7 @@ def test_a_router_that_lora_trains_in_full_counts_once():
     assert_exact(learner, adapt(copy.deepcopy(stock())), awkward_batch().select([0, 3, 4]))
 
 
-def test_skipped_rows_route_but_never_reach_the_recipes_loss():
+def test_rows_skipped_by_the_recipes_loss_still_count_in_the_load_balancing_loss():
     batch, learner = awkward_batch(), balanced(stock(), plan=16)
     skip = torch.arange(len(batch)) // 4 == 1
     weights = token_weights(batch.loss_mask & ~skip[:, None])
@@ -125,7 +125,9 @@ def test_skipped_rows_route_but_never_reach_the_recipes_loss():
 
 
 @pytest.mark.parametrize(("budget", "counting_passes"), [(10_000, 0), (16, 1)])
-def test_the_counting_pass_runs_only_where_needed_and_is_logged(budget, counting_passes):
+def test_the_extra_forward_pass_that_counts_expert_choices_runs_only_if_needed_and_is_logged(
+    budget, counting_passes
+):
     batch, learner, positions = awkward_batch(), balanced(stock()), []
     learner.planner = Planner("shared_prefix", max_tokens=budget)
     learner.weights.module.register_forward_pre_hook(
@@ -142,7 +144,7 @@ def test_the_counting_pass_runs_only_where_needed_and_is_logged(budget, counting
     assert with_it.repeated == padding().repeated + counting_passes * with_it.computed
 
 
-def test_the_loss_is_off_by_default_and_null_takes_the_configs_coefficient_except_in_rl():
+def test_load_balancing_is_off_by_default_and_null_takes_the_models_coefficient_except_in_rl():
     config = tiny_model("mixtral", router_aux_loss_coef=0.02, **SIX).config
     assert RouterSpec.from_config(ModelConfig("tiny"), config, use_config_default=True) is None
     assert routers(config, None).coefficient == 0.02
@@ -158,7 +160,7 @@ def test_the_loss_is_off_by_default_and_null_takes_the_configs_coefficient_excep
         ("glm4_moe", {"n_routed_experts": 4, "moe_intermediate_size": 8}, "has no such loss"),
     ],
 )
-def test_a_coefficient_for_a_model_without_the_loss_is_an_error(name, changes, why):
+def test_router_aux_loss_coef_raises_for_a_model_without_a_load_balancing_loss(name, changes, why):
     config = tiny_model(name, **changes).config
     assert routers(config, None) is routers(config, 0.0) is None
     with pytest.raises(UserError, match=why):

@@ -34,7 +34,9 @@ MODELS = [
 
 
 @pytest.mark.parametrize(("name", "changes", "layout", "reason"), MODELS, ids=[row[0] for row in MODELS])
-def test_the_auto_layout_matches_the_oracle_and_a_wrong_layout_is_refused(name, changes, layout, reason):
+def test_auto_padding_gives_the_reference_logprobs_and_forcing_unsafe_packing_raises(
+    name, changes, layout, reason
+):
     model, batch = tiny_model(name, **changes), awkward_batch()
     policy = learner(model)
     assert policy.layout.name == layout
@@ -46,30 +48,30 @@ def test_the_auto_layout_matches_the_oracle_and_a_wrong_layout_is_refused(name, 
 
 
 @pytest.mark.parametrize(("name", "changes"), [row[:2] for row in MODELS], ids=[row[0] for row in MODELS])
-def test_what_the_fp32_probe_allows_also_runs_in_bf16(name, changes):
+def test_the_kernels_and_layout_selected_in_fp32_also_work_in_bf16(name, changes):
     model, batch = tiny_model(name, **changes), awkward_batch()
     expected = batch.column(oracle.logprobs(model, member).tolist() for member in batch.sequences)
     assert (learner(model, dtype=torch.bfloat16).score(batch) - expected).norm() < 0.05 * expected.norm()
 
 
-def test_a_faint_leak_is_found_without_the_configs_help(monkeypatch):
+def test_a_tiny_leak_between_packed_sequences_is_detected_numerically(monkeypatch):
     monkeypatch.setattr(heads, "intercept_recurrences", lambda _: False)
     *_, layout, reason = checked(tiny_model("convolutional", initializer_range=1e-3))
     assert (layout.name, reason) == ("per_microbatch", "it carries state from one sequence into the next")
 
 
-def test_a_sliding_window_that_is_only_in_the_mask_rules_out_packing():
+def test_a_sliding_window_applied_only_through_the_attention_mask_rules_out_packing():
     *_, layout, reason = checked(tiny_model("llama", sliding_window=100))
     assert layout.name == "per_microbatch"
     assert "windows" in reason
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "capped", "scaled", "alibi"])
-def test_known_models_get_the_fused_head(name):
+def test_known_models_get_the_chunked_lm_head(name):
     assert checked(tiny_model(name))[0].head is not None
 
 
-def test_an_unknown_logit_cap_falls_back_to_the_models_own_head():
+def test_an_unrecognised_logit_softcap_falls_back_to_the_models_own_lm_head():
     model, batch = tiny_model(), awkward_batch()
 
     def cap(_, __, output):
@@ -82,7 +84,7 @@ def test_an_unknown_logit_cap_falls_back_to_the_models_own_head():
     torch.testing.assert_close(policy.score(batch), expected, atol=1e-4, rtol=0)
 
 
-def test_rope_that_follows_the_longest_row_limits_the_context():
+def test_longrope_limits_the_context_to_its_original_length_and_dynamic_rope_does_not():
     factors = {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "original_max_position_embeddings": 64}
     long = {"rope_type": "longrope", "rope_theta": 1e4, "factor": 64.0} | factors
     assert context_length(tiny_model(rope_parameters=long).config) == 64
@@ -98,7 +100,7 @@ def test_editing_one_sequence_does_not_change_anothers_logprobs(layout):
     assert not a[0].equal(b[0])
 
 
-def test_gpt2_gives_the_same_under_seven_left_pads():
+def test_left_padding_does_not_change_gpt2s_logprobs():
     policy, short = learner(tiny_model("gpt2"), "global"), sequence([1, 2], [3, 4])
     alone, padded = (
         policy.score(Batch.of([rows]))[0] for rows in ([short], [short, sequence([5] * 9, [6, 7])])
@@ -106,5 +108,5 @@ def test_gpt2_gives_the_same_under_seven_left_pads():
     torch.testing.assert_close(alone, padded)
 
 
-def test_a_bf16_embedding_that_counts_as_a_block_is_in_fp32_for_its_tied_head_too():
+def test_the_start_up_check_runs_in_fp32_for_a_bf16_bert_with_a_tied_head():
     assert checked(tiny_model("bert", is_decoder=True).bfloat16()).probe.logits.dtype == torch.float32

@@ -23,7 +23,7 @@ def tables(model):
 
 
 @pytest.mark.parametrize("spare", [0, 1, 20])
-def test_new_token_rows_are_distinct_ignore_spare_rows_and_change_no_others(spare, tmp_path):
+def test_added_tokens_get_distinct_fresh_embedding_rows_and_no_other_row_changes(spare, tmp_path):
     stock = tiny_model("qwen3", vocab_size=KNOWN + spare)
     stock.model.embed_tokens.weight.data[KNOWN:] = stock.lm_head.weight.data[KNOWN:] = 1e4
     stock.save_pretrained(save_tiny(tmp_path))
@@ -50,7 +50,7 @@ def test_new_token_rows_are_distinct_ignore_spare_rows_and_change_no_others(spar
         ("qwen3", 0, {}, {"modules_to_save": ["embed_tokens"]}),
     ],
 )
-def test_new_token_rows_reach_the_merged_model_the_adapter_and_a_later_run(
+def test_added_tokens_embeddings_are_kept_in_the_merged_model_the_adapter_and_a_later_run(
     name, spare, source, settings, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(adapters, "IDS", torch.tensor([[1, 40, KNOWN, 41, KNOWN + 1, 2, 0]]))
@@ -62,7 +62,7 @@ def test_new_token_rows_reach_the_merged_model_the_adapter_and_a_later_run(
         same(logits(load_model(ModelConfig(str(tmp_path / "adapter"), add_tokens=tokens))), trained)
 
 
-def test_an_added_token_can_end_a_turn_and_only_then_is_skipped_in_decoding(model_folder, tmp_path):
+def test_an_added_token_is_special_in_decoding_only_if_it_ends_a_chat_turn(model_folder, tmp_path):
     (template := tmp_path / "template.jinja").write_text(
         tiny_tokenizer().chat_template.replace("<|end|>", "<|done|>")
     )
@@ -74,17 +74,17 @@ def test_an_added_token_can_end_a_turn_and_only_then_is_skipped_in_decoding(mode
         assert tokenizer.decode([KNOWN, KNOWN + 1], skip_special_tokens=True) == "<think>"
 
 
-def test_vllm_is_refused_only_if_an_added_token_is_new(model_folder):
+def test_add_tokens_with_vllm_is_refused_only_if_a_token_is_not_in_the_vocabulary(model_folder):
     cfg = RunConfig(
         model=ModelConfig(str(model_folder), add_tokens=["<answer>"]), engine=EngineConfig("vllm")
     )
     validate_model_settings(cfg, config := load_config(cfg.model))
     cfg.model.add_tokens = TOKENS
-    with pytest.raises(UserError, match="cannot learn the token '<think>'"):
+    with pytest.raises(UserError, match="cannot add the token '<think>'"):
         validate_model_settings(cfg, config)
 
 
-def test_embeddings_in_every_layer_cannot_grow(tmp_path):
+def test_adding_tokens_to_a_model_with_per_layer_embeddings_raises(tmp_path):
     tokens = [f"<{number}>" for number in range(VOCABULARY - KNOWN + 1)]
-    with pytest.raises(UserError, match="embeddings in every layer"):
+    with pytest.raises(UserError, match="per-layer embedding tables"):
         load_model(ModelConfig(str(save_tiny(tmp_path, "shared_keys")), add_tokens=tokens))

@@ -91,9 +91,7 @@ def test_the_export_has_the_runs_dtype_and_extra_files_and_survives_a_failed_wri
     script.write_text((ROOT / "recipes" / "sft.py").read_text().replace("\n\nif __name__", FULL_DISK))
     settings += [f"checkpoint.resume={run}", "checkpoint.accept_new_code=true"]
     errors = lab.run("sft", run, *settings, script=script, process=True, fails=True).stderr
-    assert (
-        "File too large" in errors and "from before is still there" in errors and "padless export" in errors
-    )
+    assert "File too large" in errors and "export there is unchanged" in errors and "padless export" in errors
     assert "Traceback" not in errors and not list(run.glob(".model*"))
     torch.testing.assert_close(weights(run / "model"), good, atol=0, rtol=0)
 

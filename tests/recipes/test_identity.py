@@ -37,7 +37,7 @@ def test_a_base_model_named_by_an_environment_variable_is_not_stored_and_export_
     )
     stored = [run / "run.json", run / "config.yaml", *run.glob("checkpoints/*/state.json")]
     assert len(stored) == 3 and not [path for path in stored if "private" in path.read_text()]
-    with pytest.raises(UserError, match="Name it with --base"):
+    with pytest.raises(UserError, match="Hub id with --base"):
         export_checkpoint(run, None)
     exported = export_checkpoint(run, None, base=str(base.rename(tmp_path / "moved")))
     torch.testing.assert_close(weights(exported), weights(run / "model"), rtol=0, atol=0)

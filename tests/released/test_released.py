@@ -53,7 +53,9 @@ def assert_same_metrics(actual, expected):
 
 
 @pytest.mark.parametrize(("commit", "name"), [(commit, name) for commit in RUNS for name in RUNS[commit]])
-def test_a_resumed_run_logs_the_metrics_of_its_own_commit(commit, name, tmp_path):
+def test_a_run_from_an_earlier_release_resumes_and_logs_the_same_metrics_as_that_release(
+    commit, name, tmp_path
+):
     run = extract(commit, tmp_path) / name
     expected = read_metrics(run)
     assert "after step 2" in rerun(run, f"checkpoint.resume={name}").stdout
@@ -62,7 +64,7 @@ def test_a_resumed_run_logs_the_metrics_of_its_own_commit(commit, name, tmp_path
 
 
 @pytest.mark.parametrize("script", COPIED_RECIPES, ids=lambda script: script.stem)
-def test_an_unchanged_copy_of_an_earlier_recipe_logs_the_same_metrics(script, tmp_path):
+def test_an_earlier_releases_recipe_script_still_runs_and_logs_the_same_metrics(script, tmp_path):
     run = extract("ba433a6", tmp_path) / script.stem
     metadata = read_run_json(run)
     overrides = [
@@ -75,13 +77,13 @@ def test_an_unchanged_copy_of_an_earlier_recipe_logs_the_same_metrics(script, tm
     assert_same_metrics(read_metrics(tmp_path / "copy"), read_metrics(run))
 
 
-def test_an_unchanged_copy_of_an_earlier_recipes_yaml_still_resolves_its_defaults():
+def test_an_earlier_releases_recipe_yaml_still_resolves_its_defaults():
     flags = [f"--config-dir={HERE / 'ba433a6_recipes'}", "--config-name=copied_grpo"]
     setup = load_recipe("grpo").configure([*flags, "lora=default"])
     assert (setup.cfg.optimizer.lr, setup.cfg.train.batch_size) == (1e-4, 4)
 
 
-def test_old_defaults_last_through_a_second_resume_and_a_branch(released):
+def test_an_old_runs_defaults_survive_two_resumes_and_a_new_run_from_its_checkpoint(released):
     expected = read_metrics(released / "ppo")
     rerun(released / "ppo", "checkpoint.resume=ppo", "train.max_steps=3")
     rerun(released / "ppo", "checkpoint.resume=ppo", "train.max_steps=4")

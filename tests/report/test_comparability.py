@@ -15,7 +15,7 @@ def test_speed_is_ranked_by_tokens_per_second_and_not_by_step_time():
     assert summary_text(short, long) == "Fastest: sampler=shuffled. Real tokens per second: 300."
 
 
-def test_dry_runs_are_ranked_by_positions_per_token_and_not_by_total_positions():
+def test_dry_runs_are_ranked_by_computed_tokens_per_real_token_and_not_by_their_total():
     def planned(name, real, computed):
         return run(f"sampler={name}", {"padding/real_tokens": [real], "padding/computed_tokens": [computed]})
 
@@ -36,7 +36,7 @@ def test_runs_are_ranked_only_on_the_same_held_out_rows(tmp_path, capsys):
         assert "on different held-out rows" in text and "Best:" not in text
 
 
-def test_an_earlier_releases_best_is_a_step_that_has_a_checkpoint(tmp_path):
+def test_an_older_runs_best_step_is_chosen_among_the_steps_that_have_a_checkpoint(tmp_path):
     metrics = [{"step": step, "eval/loss": loss} for step, loss in enumerate([9, 1, 3, 2])]
     write_run(folder := tmp_path / "run", metrics=metrics, config={"checkpoint": {"best": "eval/loss"}})
     for step in (2, 3):

@@ -10,7 +10,7 @@ from padless.report.dashboard import build_workspace, create_dashboard
 from tests.report.wandb_file import panel_metrics
 
 
-def test_padding_comes_first_by_step_layout_and_sampler():
+def test_the_dashboard_opens_with_the_padding_ratio_plotted_by_step_layout_and_sampler():
     workspace = build_workspace("team", "padless")
     assert [section.name for section in workspace.sections[:3]] == ["Padding", "Throughput", "Learning"]
     by_step, *bars = (panel._to_model().config for panel in workspace.sections[0].panels[:3])
@@ -19,7 +19,7 @@ def test_padding_comes_first_by_step_layout_and_sampler():
     assert "padding/ratio" in workspace._to_model().spec.model_dump_json()
 
 
-def test_every_panel_is_listed_and_its_summaries_are_written():
+def test_every_summary_metric_that_a_dashboard_panel_shows_is_written_by_a_run():
     workspace = build_workspace("team", "padless")
     metrics = panel_metrics(workspace)
     assert len(metrics) == sum(len(section.panels) for section in workspace.sections)
@@ -36,7 +36,7 @@ def test_a_missing_api_key_gives_a_short_error(monkeypatch):
         create_dashboard(None, "padless")
 
 
-def test_saving_returns_the_url_or_a_short_error(monkeypatch):
+def test_saving_the_dashboard_returns_its_url_or_a_short_error(monkeypatch):
     def save(workspace):
         if workspace.project != "padless":
             raise wandb.errors.CommError("no such project")

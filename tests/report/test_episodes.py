@@ -20,7 +20,7 @@ def episode(step, index, text="Hi"):
     return {"step": step, "index": index, "prompt": "", "completion": "", "messages": messages} | counts
 
 
-def test_a_dialogue_as_text_has_reasoning_calls_and_results():
+def test_a_dialogue_rendered_as_text_includes_reasoning_tool_calls_and_tool_results():
     assert dialogue_text(episode(0, 1)["messages"]).splitlines() == [
         "user: task 1 at 0",
         "assistant (reasoning): think Hi",
@@ -29,7 +29,9 @@ def test_a_dialogue_as_text_has_reasoning_calls_and_results():
     ]
 
 
-def test_the_first_and_last_evaluation_are_found_without_reading_the_rest(tmp_path, monkeypatch):
+def test_the_first_and_last_evaluations_episodes_are_found_without_reading_the_whole_log(
+    tmp_path, monkeypatch
+):
     lines = [json.dumps(episode(step, n // 2)) for step in range(0, 500, 10) for n in range(40)]
     lines[-40] = lines[1] = lines[1000] = "damaged"
     (tmp_path / "eval_samples.jsonl").write_text("\n".join(lines) + '\n{"step": 500, "ind')
@@ -41,7 +43,7 @@ def test_the_first_and_last_evaluation_are_found_without_reading_the_rest(tmp_pa
     assert len(read) < 100
 
 
-def test_without_evaluations_the_last_step_is_shown_however_long_its_lines(tmp_path):
+def test_a_run_without_evaluations_shows_its_last_steps_episodes_even_if_they_are_very_long(tmp_path):
     rows = [episode(step, index, "long" * 9000) for step in (1, 2) for index in (7, 5)]
     write_rows(tmp_path / "samples.jsonl", rows)
     assert runs.read_episodes(tmp_path) == {"Step 2": rows[2:]}
@@ -50,7 +52,7 @@ def test_without_evaluations_the_last_step_is_shown_however_long_its_lines(tmp_p
     assert runs.read_episodes(tmp_path) == {}
 
 
-def test_the_page_shows_episodes_as_text_and_tool_curves_only_for_tools(tmp_path):
+def test_the_page_escapes_episode_text_and_plots_tool_calls_only_if_there_were_any(tmp_path):
     text = "</div><script>alert(1)</script>"
     write_rows(tmp_path / "eval_samples.jsonl", [episode(0, 0, text), episode(9, 0, text)])
     for calls in (0, 2):

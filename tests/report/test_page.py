@@ -46,7 +46,7 @@ class Page(HTMLParser):
         self.text += data
 
 
-def test_the_page_plots_each_run_and_fetches_nothing():
+def test_the_page_plots_each_run_and_loads_nothing_from_the_network():
     page = Page(RUN, replace(RUN, label="second"))
     assert page.charts == ["train/loss", "padding/ratio", "time/step"]
     for name in page.charts:
@@ -68,7 +68,7 @@ def test_user_text_is_escaped():
     assert page.text.count(shown) == page.text.count("alert") >= 9
 
 
-def test_a_position_has_the_same_area_in_every_layout():
+def test_a_token_has_the_same_area_in_every_panel_of_the_padding_picture():
     areas = {}
     for name, panel in zip(PICTURE, ElementTree.fromstring(draw_layout_picture(PICTURE)).findall("{*}g")):
         for kind, colour in KIND_COLOURS.items():
@@ -83,11 +83,11 @@ def test_a_position_has_the_same_area_in_every_layout():
     )
 
 
-def test_a_step_with_nothing_computed_can_be_drawn():
+def test_the_padding_picture_can_be_drawn_for_a_step_with_no_tokens():
     assert draw_layout_picture({name: [] for name in PICTURE}).count("0 positions") == 4
 
 
-def test_a_long_run_makes_a_small_plot():
+def test_the_chart_of_a_very_long_run_is_downsampled_to_a_small_svg():
     metrics = [{"step": step, "train/loss": step * 7919 % 101} for step in range(20_000)]
     assert len(ElementTree.tostring(Page(replace(RUN, metrics=metrics)).chart("train/loss"))) < 5000
 

@@ -40,7 +40,7 @@ def summary_text(*runs):
     return ranking and " ".join([summarize_ranking(ranking, list(runs)), *ranking.caveats])
 
 
-def test_a_learning_rate_sweep_opens_on_the_held_out_metric_by_learning_rate():
+def test_a_learning_rate_sweeps_first_chart_plots_the_held_out_metric_against_the_learning_rate():
     rewards = {1e-5: 0.2, 1e-4: 0.8, 1e-3: 0.5}
     page = Page(*(grpo(f"optimizer.lr={lr}", reward) for lr, reward in rewards.items()))
     lead = ["Held-out reward by optimizer.lr", "eval/reward", "reward/mean"]
@@ -72,13 +72,13 @@ def test_a_learning_rate_sweep_opens_on_the_held_out_metric_by_learning_rate():
         ("seed=1", "seed=2", "Held-out reward, by run"),
     ],
 )
-def test_speed_leads_only_where_nothing_else_was_varied(first, second, lead):
+def test_speed_charts_come_first_only_if_the_runs_differ_only_in_speed_settings(first, second, lead):
     page = Page(grpo(first, 0.3, padding=0.4), grpo(second, 0.6))
     assert page.charts[:2] == [lead, "padding/ratio" if "second" in lead else "eval/reward"]
     assert f"{'Fastest' if 'second' in lead else 'Best'}: {second}." in page.text
 
 
-def test_a_flat_chart_never_leads():
+def test_a_constant_metric_is_never_charted_at_the_top_of_the_page():
     flat = {"eval/reward": [0, 0], "padding/ratio": [0, 0], "padding/computed_tokens": [5, 6]}
     page = Page(*(run(f"loss.beta={n}", flat | {"reward/mean": [0, n]}) for n in (1, 2)))
     assert page.charts[0] == "reward/mean" and "No difference. Held-out reward: 0.0000" in page.text
@@ -102,12 +102,12 @@ def test_every_metric_is_on_the_page_once():
     assert "Held-out loss on maths" in page.text and "Share of code" in page.text
 
 
-def test_distillation_leads_with_its_loss_even_where_training_has_a_reward():
+def test_a_distillation_report_charts_the_loss_first_even_if_a_reward_was_logged():
     curves = dict.fromkeys(["reward/mean", "train/loss", "eval/loss"], (2, 1))
     assert Page(run("", curves, "distill")).charts == ["eval/loss", "train/loss", "reward/mean"]
 
 
-def test_numbers_sort_and_colour_in_order_and_a_second_setting_has_dashes():
+def test_runs_are_sorted_and_coloured_by_a_numeric_setting_and_dashed_by_a_second_setting():
     grid = [run(f"optimizer.lr={lr} loss={loss}", {}) for lr in (1e-3, 1e-5, 2e-4) for loss in ("b", "a")]
     runs = sort_runs(grid)
     assert [grid.index(each) for each in runs] == [2, 3, 4, 5, 0, 1]
@@ -117,12 +117,12 @@ def test_numbers_sort_and_colour_in_order_and_a_second_setting_has_dashes():
     assert [style.dashes == "none" for style in styles] == [True, False] * 3
 
 
-def test_a_run_that_did_not_override_a_key_has_its_configs_value():
+def test_a_run_that_did_not_override_a_swept_key_shows_the_value_from_its_config():
     runs = [run("lora.rank=64", {}), run("", {}, config={"lora": {"rank": 16}}), run("+lora.rank=4", {})]
     assert find_varied_settings(sort_runs(runs))[0].values == ["4", "16", "64"]
 
 
-def test_thirty_runs_of_a_random_search_can_be_told_apart():
+def test_thirty_runs_of_a_random_search_get_distinguishable_line_styles():
     runs = [run(f"optimizer.lr={n + 1}e-5 loss.beta={n * 7 % 30}", {}) for n in range(30)]
     assert len(set(run_styles(30, find_varied_settings(runs), []))) == 30
 
@@ -132,7 +132,7 @@ def test_runs_of_several_recipes_have_a_colour_each():
     assert len({style.colour for style in run_styles(6, find_varied_settings(runs), [])}) == 6
 
 
-def test_runs_that_diverged_or_did_not_finish_do_not_win():
+def test_runs_that_diverged_or_did_not_finish_are_not_ranked_best():
     diverged = run("lr=3", {"eval/loss": [3, 0.1, math.nan]})
     stopped = run("lr=2", {"eval/loss": [3, 0.5]}, status="stopped")
     finished = [run(f"lr={n}", {"eval/loss": [3, 2, 2 - n]}) for n in (0, 1)]
@@ -144,7 +144,7 @@ def test_runs_that_diverged_or_did_not_finish_do_not_win():
     assert "NaN or infinite in lr=3" in Page(diverged, stopped).text
 
 
-def test_the_loss_decides_between_equal_accuracies_if_it_is_the_same_loss():
+def test_held_out_loss_breaks_a_tie_in_accuracy_only_if_the_loss_settings_are_equal():
     def runs(key):
         return [run(f"{key}={n}", {"eval/accuracy": [1], "eval/loss": [1 / n]}, "dpo") for n in (1, 2)]
 
@@ -176,7 +176,7 @@ def test_any_finite_values_are_drawn_within_the_chart(values):
     assert places and all(0 <= float(place) <= 105 for place in places)
 
 
-def test_the_terminal_has_the_same_order_and_winner(tmp_path, capsys):
+def test_the_terminal_table_sorts_runs_by_the_swept_value_and_names_the_best(tmp_path, capsys):
     for job, (lr, loss) in enumerate({"0.001": 3, "1e-05": 2, "0.0001": 1}.items()):
         write_run(tmp_path / str(job), [f"optimizer.lr={lr}"], [{"step": 5, "eval/loss": loss}])
     write_report([tmp_path], tmp_path / "report.html")

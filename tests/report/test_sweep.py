@@ -65,7 +65,7 @@ def test_the_table_shows_the_varied_overrides_and_whole_run_metrics(tmp_path, ca
         ({"train/loss": 0.0, "reward/mean": 0.5, "eval/reward": 0.6}, ["eval reward"]),
     ],
 )
-def test_the_first_column_is_the_headline_metric(tmp_path, capsys, metrics, headings):
+def test_the_tables_first_column_is_the_runs_main_metric(tmp_path, capsys, metrics, headings):
     write_run(tmp_path / "run", metrics=[padding(1, 10, 0) | metrics])
     assert printed(tmp_path, capsys)[0] == ["run", *headings, "steps", "padding", "positions"]
 
@@ -92,7 +92,7 @@ def test_a_run_that_was_killed_as_it_started_is_listed(tmp_path, capsys):
     assert "run.json is damaged (Unterminated string" in note
 
 
-def test_a_damaged_line_is_named_and_the_others_count(tmp_path, capsys):
+def test_a_corrupt_line_in_the_metrics_log_is_reported_and_the_other_lines_are_used(tmp_path, capsys):
     write_run(tmp_path / "0", metrics=[padding(1, 10, 0)], tail=f"\0\0\n{json.dumps(padding(3, 20, 0))}\n")
     assert printed(tmp_path, capsys)[1:] == [
         ["0/", "3", "0.0%", "30"],
@@ -100,7 +100,7 @@ def test_a_damaged_line_is_named_and_the_others_count(tmp_path, capsys):
     ]
 
 
-def test_jobs_that_did_not_finish_are_marked(tmp_path, capsys):
+def test_runs_that_did_not_finish_are_marked_in_the_table(tmp_path, capsys):
     for job, status in enumerate(["finished", "stopped", "running"]):
         write_run(tmp_path / str(job), [f"seed={job}"], [{"step": 2}], status=status, error="an earlier one")
     (tmp_path / "3").mkdir()
@@ -121,7 +121,7 @@ def test_jobs_that_did_not_finish_are_marked(tmp_path, capsys):
     assert "No &lt;script&gt;" in page and "s" * 999 in page and "an earlier one" not in page
 
 
-def test_mistakes_get_short_errors(tmp_path):
+def test_bad_folders_an_unwritable_page_and_a_newer_run_format_give_short_errors(tmp_path):
     page = tmp_path / "report.html"
     with pytest.raises(UserError, match="No runs"):
         write_report([tmp_path], page)
@@ -135,7 +135,7 @@ def test_mistakes_get_short_errors(tmp_path):
         write_report([tmp_path], page)
 
 
-def test_the_work_ratio_leaves_out_steps_that_did_not_log_distinct_tokens(tmp_path, capsys):
+def test_the_compute_overhead_column_ignores_steps_that_did_not_log_distinct_tokens(tmp_path, capsys):
     counted = {"padding/distinct_tokens": 1000, "padding/repeated_tokens": 600}
     write_run(tmp_path / "resumed", metrics=[padding(1, 5000, 0), padding(2, 1100, 0) | counted])
     assert dict(zip(*printed(tmp_path, capsys)))["work ratio"] == "1.30"

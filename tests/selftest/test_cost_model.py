@@ -82,7 +82,7 @@ OPERATORS = {
 
 @pytest.mark.parametrize("name", OPERATORS)
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
-def test_launches_bytes_and_flops_of_an_eager_operator(name, mode):
+def test_an_eager_operators_launches_bytes_and_flops_are_counted(name, mode):
     work, expected = OPERATORS[name]
     with mode():
         assert counted(work) == expected
@@ -106,7 +106,7 @@ def test_fused_adamw_reads_four_tensors_and_writes_three():
 
 # Three queries on their own keys, then two queries at the end of five keys.
 @pytest.mark.parametrize(("behind", "pairs"), [(None, 1 + 2 + 3 + 4 + 5), (1, 1 + 2 + 2 + 2 + 2)])
-def test_attention_counts_the_visible_pairs(behind, pairs):
+def test_attention_flops_count_only_unmasked_query_key_pairs(behind, pairs):
     q, k, v = half(5, 4, 8), half(8, 2, 8), half(8, 2, 8)
     with WorkCounter() as counter:
         offsets = torch.tensor([[0, 3, 2], [0, 3, 5]], device="meta").cumsum(1).int()
@@ -119,13 +119,13 @@ def test_attention_counts_the_visible_pairs(behind, pairs):
     assert forward.bytes >= 2 * 320 + 2 * 256
 
 
-def test_attention_does_not_guess_lengths_that_were_overwritten():
+def test_counting_attention_raises_if_its_cu_seqlens_were_overwritten_with_unknown_values():
     with WorkCounter(), pytest.raises(ValueError, match="cum_seq_q"):
         offsets = torch.tensor([0, 5], dtype=torch.int32).to("meta").add_(ids(2, dtype=torch.int32))
         aten._flash_attention_forward(*[half(5, 4, 8)] * 3, offsets, offsets, 5, 5, 0.0, True, False)
 
 
-def test_reading_a_meta_tensor_gives_its_tracked_values_or_ones():
+def test_reading_a_meta_tensor_gives_its_tracked_values_or_all_ones_if_unknown():
     with WorkCounter() as counter:
         assert torch.tensor([4, 5, 6]).to("meta")[1:].tolist() == [5, 6]
         assert (float(half(3).sum()), half(2).cpu().tolist()) == (1, [1, 1])
@@ -140,11 +140,11 @@ def two_kernels(x: Tensor) -> Tensor:
 two_kernels.register_fake(torch.empty_like)
 
 
-def test_a_custom_operator_counts_as_what_it_launches():
+def test_a_custom_operator_costs_as_much_as_the_operators_that_it_calls():
     assert counted(lambda: two_kernels(half(32))) == (2, 4 * 64, 0)
 
 
-def test_a_fused_chain_is_one_launch_at_any_length():
+def test_fused_pointwise_operators_count_as_one_launch_at_any_sequence_length():
     def block(x, weight):
         return two_kernels(torch.cat([x.sin() * 2, x.cos()], 1).exp() @ weight)
 
@@ -161,14 +161,14 @@ def test_a_fused_chain_is_one_launch_at_any_length():
     assert any("2147483647" in guard for guard in backend.schedules[0].guards)
 
 
-def test_a_compiled_backward_pass_recomputes_what_is_cheap():
+def test_a_compiled_backward_pass_is_counted_as_recomputing_cheap_activations():
     compiled = torch.compile(lambda x: x.sin().sin(), dynamic=True, backend=CountingBackend())
     x = half(100, requires_grad=True)
     assert counted(lambda: compiled(x).backward(half(100))) == (2, (2 + 3) * 200, 0)
 
 
 @pytest.mark.parametrize(("width", "reads"), [(4096, 1), (151936, 2)])
-def test_softmax_reads_a_row_again_if_the_cache_cannot_hold_it(width, reads):
+def test_softmax_is_counted_as_rereading_a_row_that_does_not_fit_in_the_l2_cache(width, reads):
     compiled = torch.compile(lambda x: x.log_softmax(-1), dynamic=False, backend=CountingBackend())
     assert counted(lambda: compiled(half(2048, width))) == (1, (reads + 1) * 2048 * width * 2, 0)
 
@@ -200,7 +200,7 @@ def two_passes_under_fsdp(rank, keep_gathered=False, wait_each_pass=True):
     return counter
 
 
-def test_fsdp_exposes_the_first_gather_and_the_last_reduction():
+def test_fsdp_overlaps_all_communication_with_compute_except_at_the_start_and_end_of_a_pass():
     one = H100.collective_seconds(Collective("all_gather", 4 * 2**20, 8))
     counter = two_passes_under_fsdp(rank=3)
     cost = counter.cost()
@@ -223,7 +223,7 @@ def test_a_device_context_still_applies_to_torch_tensor_after_counting():
         assert torch.tensor([]).is_meta
 
 
-def test_every_patch_is_undone_after_an_error():
+def test_every_torch_patch_of_the_cost_model_is_undone_after_an_error():
     def state():
         return torch.tensor, torch.accelerator.current_stream, hasattr(torch, "meta"), dict(os.environ)
 

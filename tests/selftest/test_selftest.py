@@ -77,7 +77,7 @@ def named(report, status):
 
 
 @pytest.mark.parametrize("sections", ["kernels layouts compiled", "recipes speed sharding"])
-def test_the_selftest_passes_on_the_pretend_gpu_and_skips_nothing(sections, tmp_path):
+def test_the_selftest_passes_on_a_simulated_gpu_and_skips_nothing(sections, tmp_path):
     before = SMALLER + FORKED_LAUNCHER if "sharding" in sections else SMALLER
     result, (report,) = selftest(tmp_path, "--only", *sections.split(), before=before, gpu="")
     assert ("pretend GPU x 1, sharded" in result.stdout) == ("sharding" in sections)
@@ -98,7 +98,9 @@ def test_the_selftest_passes_on_the_pretend_gpu_and_skips_nothing(sections, tmp_
         ("layouts", None),
     ],
 )
-def test_an_injected_bug_fails_only_its_checks_and_the_report_holds_no_path(section, failed, tmp_path):
+def test_an_injected_bug_fails_only_the_checks_it_affects_and_the_report_holds_no_local_path(
+    section, failed, tmp_path
+):
     arguments = ["--only", section, "--precision", "fp32"]
     result, (report,) = selftest(tmp_path, *arguments, before=BUGS[section], fails=True)
     assert report["passed"] is False and f"{len(named(report, 'failed'))} failed" in result.stdout

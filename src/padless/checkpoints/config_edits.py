@@ -161,7 +161,10 @@ def _set_chat_template(files: Files, template: str | dict[str, str]) -> None:
         del files[name]
     for name, text in named.items():
         if Path(name).name != name:
-            raise UserError(f"The model's chat template {name!r} cannot be saved: its name is a path.")
+            raise UserError(
+                f"The model's chat template {name!r} cannot be saved, because its name is not a plain file "
+                "name. Rename the template."
+            )
         files[_TEMPLATE if name == "default" else f"{_NAMED_TEMPLATES}{name}.jinja"] = text.encode()
     for name in files.keys() & {TOKENIZER_CONFIG, "chat_template.json", "processor_config.json"}:
         with edit_json(files, name) as config:

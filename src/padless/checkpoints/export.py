@@ -216,8 +216,8 @@ def verify_source(source: ModelConfig, identity: ModelIdentity | None) -> ModelC
     source = pin_source(source, identity)
     if changed := describe_difference(identity, identify_model(source)):
         raise UserError(
-            f"Cannot merge the adapter into another base than it was trained on: {changed}. "
-            "Run `padless export --base` with the original."
+            "Cannot merge the LoRA adapter, because its base model is not the one that it was trained on: "
+            f"{changed}. Run `padless export` with `--base` set to the original model."
         )
     return source
 
@@ -300,7 +300,7 @@ def explain_write_errors(folder: Path) -> Iterator[None]:
         yield
     except Exception as error:  # safetensors and tokenizers each have their own class for a full disk
         reason = (error.strerror if isinstance(error, OSError) else None) or first_line(error)
-        note = " The one from before is still there." if (folder / "config.json").exists() else ""
+        note = " The earlier export there is unchanged." if (folder / "config.json").exists() else ""
         raise WriteFailed(f"Cannot write {folder}: {reason.rstrip('.')}.{note}") from error
 
 

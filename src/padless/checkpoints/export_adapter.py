@@ -220,7 +220,9 @@ def _merge_into_towers(model: Any, adapter_name: str, config: Any, tensors: Stat
     adapted = peft.PeftModel(model, config)
     unexpected, _ = load_adapter_tensors(adapted, tensors)
     if unexpected:
-        raise UserError(f"The key {unexpected[0]} of the adapter {adapter_name} matches nothing in its base.")
+        raise UserError(
+            f"The tensor {unexpected[0]} of the adapter {adapter_name} matches nothing in its base model."
+        )
     return adapted.merge_and_unload()
 
 

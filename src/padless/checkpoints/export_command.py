@@ -115,7 +115,10 @@ def _read_model_settings(
         source = replace(source, name_or_path=base)
         identity = identity and identity | {"name_or_path": base}
     elif lora.rank and "${" in source.name_or_path:  # resolving it could send any variable to the Hub
-        raise UserError(f"The run named its base model as {source.name_or_path}. Name it with --base.")
+        raise UserError(
+            f"The run's model.name_or_path is the interpolation {source.name_or_path}, which an export does "
+            "not resolve. Pass the base model's path or Hub id with --base."
+        )
     elif lora.rank and not identity:
         base = find_unrecorded_base(source.name_or_path, checkpoint.parents[1])
         source = replace(source, name_or_path=base)
@@ -133,7 +136,9 @@ def _read_trained_model(checkpoint: Path, policy_lr: float) -> tuple[str, StateD
     learning_rates = {"policy": policy_lr, "critic": 1.0}  # only the recipe knows the critic's
     updated = {role: lr for role, lr in learning_rates.items() if any(read(f"{role}/step/").values())}
     if not updated:
-        raise UserError(f"No model had been updated by {checkpoint}, so there is nothing to export.")
+        raise UserError(
+            f"{checkpoint} was saved before the first optimizer step, so there is nothing to export."
+        )
     policy = read("policy/weight/")
     if models_to_export(updated)[0] == "policy":
         return "policy", policy
@@ -176,7 +181,8 @@ def _find_checkpoint(path: Path) -> Path:
     latest = latest_checkpoint(path / "checkpoints")
     if not latest and _is_model_folder(path / "model"):
         raise UserError(
-            f"{path} has no checkpoint. Its model is in {path / 'model'}, which --push takes too."
+            f"{path} has no checkpoint to export. Its final model is already in {path / 'model'}. To upload "
+            "that to the Hub, run `padless export` on that folder with --push."
         )
     return latest or path
 
@@ -184,15 +190,21 @@ def _find_checkpoint(path: Path) -> Path:
 def _validate_model_folder(folder: Path, arguments: Namespace) -> None:
     """Raise a `UserError` unless the arguments ask to push an existing model that others could load."""
     if arguments.push is None:
-        raise UserError(f"{folder} is a model already. Add --push to send it to the Hub.")
+        raise UserError(
+            f"{folder} is an exported model already, not a checkpoint. Add --push to upload it to the Hub."
+        )
     if arguments.to or arguments.base:
-        raise UserError(f"{folder} is pushed as it is. A folder to export to and --base need a checkpoint.")
+        raise UserError(
+            f"{folder} is an exported model already, so it can only be pushed as it is. Leave out the output "
+            "folder and --base, which apply only to a checkpoint."
+        )
     files_to_push(folder)  # refuses links
     if (file := folder / ADAPTER_CONFIG).exists():
         base = json.loads(file.read_bytes()).get("base_model_name_or_path")
         if not base or Path(base).is_absolute() or Path(base).exists():
             raise UserError(
-                "This adapter's base is a local folder, so nobody else could load it. Push the merged model."
+                "This adapter's base model is a local folder, so nobody else could load the adapter. Push "
+                "the merged model instead."
             )
 
 
@@ -202,7 +214,9 @@ def _push(folder: Path, repository: HubRepository, arguments: Namespace) -> None
     except UserError as error:
         flags = [f"--{flag}" for flag in ("public", "replace") if getattr(arguments, flag)]
         retry = shlex.join(["padless", "export", str(folder), "--push", repository.name, *flags])
-        raise UserError(f"{error}\n{folder} is complete. To try again: {retry}") from error
+        raise UserError(
+            f"{error}\n{folder} is complete, and only the upload failed. To try again: {retry}"
+        ) from error
     print(f"Pushed to {repository.name}, which is {'public' if arguments.public else 'private'}.")
     for label, names in (("Overwritten", overwritten), ("Removed", removed)):
         if names:

@@ -92,7 +92,9 @@ class HubRepository:
         if public and info.private:
             raise UserError(f"{name} is private. Leave out --public, or make it public in its settings.")
         if not public and not info.private:
-            raise UserError(f"{name} is public. Pass --public to push there all the same.")
+            raise UserError(
+                f"{name} is public. Pass --public to confirm that the model may be published there."
+            )
         files = sorted(file.rfilename for file in info.siblings or () if file.rfilename != ".gitattributes")
         if files and not replace:
             listing = ", ".join(files[:5]) + (f" and {len(files) - 5} more" if len(files) > 5 else "")
@@ -128,7 +130,10 @@ def files_to_push(folder: Path) -> dict[str, Path]:
     paths = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*"))}
     paths = {name: path for name, path in paths.items() if "/." not in f"/{name}" and name not in ignored}
     if link := next((path for path in paths.values() if path.is_symlink()), None):
-        raise UserError(f"{link} is a link, and would publish its target. `cp -rL` copies without links.")
+        raise UserError(
+            f"{link} is a link, so pushing would publish the file that it points to. Push a copy of the "
+            "folder without links, such as `cp -rL` makes."
+        )
     return {name: path for name, path in paths.items() if path.is_file()}
 
 
@@ -266,7 +271,7 @@ def _hub_base_model(identity: ModelIdentity | None) -> str | None:
 
 
 def _is_on_hub(identity: ModelIdentity) -> bool:
-    """Return whether a model came from the Hub. A local folder's identity has no revision."""
+    """Return whether a model came from the Hub. Only then does its `identity` record a commit."""
     return bool(identity["revision"] and HUB_NAME.fullmatch(identity["name_or_path"]))
 
 

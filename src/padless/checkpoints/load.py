@@ -160,7 +160,7 @@ def parse_state(checkpoint: Path) -> tuple[dict[str, Any], Checksums | None]:
         if is_newer:
             raise UserError(f"{checkpoint} {needs_upgrade}.")
         if not (has_checksums or (state.keys() >= {"recipe", "config"} and "metrics" in state["progress"])):
-            raise DamagedCheckpoint(f"{STATE} lacks a part of the run's state")
+            raise DamagedCheckpoint(f"{STATE} lacks the run's recipe, config or metrics")
         files = state.pop("files", None)
         return state, files
 
@@ -188,7 +188,9 @@ def _list_checks(checkpoint: Path) -> list[Callable[[], None]]:
     model_files = sorted((checkpoint / "model_files").rglob("*"))
     for file in (checkpoint / "model_files", *model_files):
         if file.is_symlink():  # an export would copy what it points to into a model that may be shared
-            raise DamagedCheckpoint(f"{file.relative_to(checkpoint)} is a link, where a copy belongs")
+            raise DamagedCheckpoint(
+                f"{file.relative_to(checkpoint)} is a link, but a checkpoint may hold only real files"
+            )
     if files is not None:
         # Sorting puts the large shard files next to each other, so they go to different ranks.
         return [partial(_check_file, checkpoint, name, files[name]) for name in sorted(files)]
@@ -204,7 +206,7 @@ def _list_checks(checkpoint: Path) -> list[Callable[[], None]]:
 
 def _check_file(checkpoint: Path, name: str, saved: dict[str, int]) -> None:
     if Path(name).is_absolute() or ".." in Path(name).parts:
-        raise DamagedCheckpoint(f"{STATE} points outside its folder, to {name}")
+        raise DamagedCheckpoint(f"{STATE} points outside its folder, to the file {name}")
     with report_as_damage(name):
         if (size := (checkpoint / name).stat().st_size) != saved["bytes"]:
             raise DamagedCheckpoint(f"{name} has {size:,} bytes, not the {saved['bytes']:,} that were saved")
@@ -280,7 +282,9 @@ class _Unpickler(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) not in _ALLOWED:
-            raise pickle.UnpicklingError(f"it names {module}.{name}, which is no part of an index")
+            raise pickle.UnpicklingError(
+                f"it refers to {module}.{name}, which is not allowed in a checkpoint's metadata"
+            )
         return _ALLOWED[module, name]
 
 
@@ -301,7 +305,7 @@ def read_index(folder: Path) -> Metadata:
             extent = stored.storage_data[key]
             shard = extent.relative_path
             if Path(shard).name != shard:
-                raise ValueError(f"it points outside its folder, to {shard}")
+                raise ValueError(f"the tensor metadata points outside its folder, to {shard}")
             if extent.offset < 0 or extent.length < chunk.sizes.numel() * tensor.properties.dtype.itemsize:
                 raise ValueError(f"it leaves no room for {name}")
             index.storage_data[key] = filesystem._StorageInfo(shard, extent.offset, extent.length)

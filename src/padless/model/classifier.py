@@ -41,13 +41,16 @@ def build_meta_classifier(config: Any, trust_remote_code: bool) -> Any:
             )
     except ValueError as error:
         raise UserError(
-            f"transformers has no sequence classifier for {config.model_type} models, "
-            "so it could not open this one as a reward model."
+            f"transformers has no sequence classifier for {config.model_type} models, so it could not load a "
+            "reward model trained from this one. Use another model family."
         ) from error
     backbone = set(model.base_model.parameters())
     head = [name for name, parameter in model.named_parameters() if parameter not in backbone]
     if head != ["score.weight"]:
-        raise UserError(f"{type(model).__name__} has a head that is not one row of weights.")
+        raise UserError(
+            f"{type(model).__name__} cannot be trained as a reward model: padless needs a classification "
+            "head that is one linear layer named `score`, without a bias."
+        )
     return model
 
 
@@ -138,7 +141,10 @@ def _adapter_base(adapter: ModelConfig, config: Any) -> ModelConfig:
     """Return a `ModelConfig` that locates an adapter's base model. `config` is the adapter's peft config."""
     name = adapter.base or config.base_model_name_or_path
     if not name:
-        raise UserError(f"The adapter {adapter.name_or_path} has no base_model_name_or_path in its config.")
+        raise UserError(
+            f"The adapter {adapter.name_or_path} does not name its base model. Set base_model_name_or_path "
+            "in its adapter_config.json."
+        )
     revision = adapter.base_revision or (None if adapter.base else config.revision)
     return replace(adapter, name_or_path=name, revision=revision, base=None, base_revision=None)
 
@@ -149,7 +155,7 @@ def _add_adapter(model: Any, name: str, config: Any, tensors: dict[str, Tensor])
 
     if config.is_prompt_learning:
         raise UserError(
-            f"The adapter {name} adds a prompt, which padless does not support in a reward model."
+            f"The adapter {name} uses prompt learning, which padless does not support in a reward model."
         )
     embedding = next(path for path, layer in model.named_modules() if layer is model.get_input_embeddings())
     for suffix in EMBEDDING_SUFFIXES:
@@ -161,4 +167,7 @@ def _add_adapter(model: Any, name: str, config: Any, tensors: dict[str, Tensor])
     except KeyError as error:
         raise UserError(f"The adapter {name} lacks {error.args[0].removeprefix(PREFIX)}.") from error
     if unmatched := [key for key in (*unexpected, *missing) if ".lora_" in key]:
-        raise UserError(f"The adapter {name} does not fit its base: only one of them has {unmatched[0]}.")
+        raise UserError(
+            f"The adapter {name} does not fit its base model: the LoRA tensor {unmatched[0]} is missing from "
+            "the adapter's file, or matches no layer of the model."
+        )

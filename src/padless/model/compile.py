@@ -155,7 +155,7 @@ class Difference(NamedTuple):
     def require_small(self, slack: float = 1) -> None:
         """Raise `Unsupported` if the error exceeds `slack` times the tolerance."""
         if self.error > slack * self.tolerance:
-            raise Unsupported(f"its {self.what} is {self.error:.1%} off eager mode's")
+            raise Unsupported(f"its {self.what} differs from eager mode's by {self.error:.1%}")
 
 
 @contextmanager
@@ -203,9 +203,12 @@ def check_compiled(
     """
     module, device = weights.module, weights.ranks.device
     if not transformer_blocks(module):
-        raise Unsupported("transformers names no blocks in this model")
+        raise Unsupported("the model's class lists no transformer blocks in `_no_split_modules`")
     if has_unknown_recurrence(module.model.config):
-        raise Unsupported("its recurrent layers loop over tokens, so each new length would compile it again")
+        raise Unsupported(
+            "the model's recurrent layers loop over tokens, so it would be recompiled for each new length "
+            "of input"
+        )
     tokens = min(FIRST_TOKENS[device.type], max_tokens or longest)
     batches = [_random_batch(min(length, longest)) for length in (max(tokens // ROWS, 3), *SHORT_LENGTHS)]
     if layout.name in DENSE_LAYOUTS:  # one row, and rows that need no mask, get graphs of their own
@@ -224,7 +227,7 @@ def check_compiled(
     if comparing.reason:
         raise Unsupported(comparing.reason)
     if graph_counts[-1] > graph_counts[-2]:
-        raise Unsupported("each new length would compile it again")
+        raise Unsupported("the model would be recompiled for each new length of input")
 
 
 def _random_batch(length: int) -> Batch:

@@ -46,7 +46,7 @@ def why_not_in_bf16(config: Any) -> str | None:
 def why_not_trainable(config: Any) -> str | None:
     config = config.get_text_config()
     if not hasattr(config, "hidden_size"):
-        return "it is not one stack of layers of one width, as its config has no hidden_size"
+        return "its config has no hidden_size, so it is not a plain stack of transformer blocks"
     return UNTRAINABLE.get(config.model_type)
 
 
@@ -82,12 +82,12 @@ def depends_on_row_position(config: Any) -> bool:
 def why_not_packable(config: Any) -> str | None:
     """Return why this model cannot be given packed sequences, or None if it can."""
     if depends_on_row_position(config):
-        return "its attention works in chunks of the row"
+        return "its attention works in fixed chunks of the input, which packing would shift"
     config = config.get_text_config()
     if other := unknown_layer_types(config):
         return f"its {min(other)} layers would carry state from one sequence into the next"
     if getattr(config, "alibi", False) or config.model_type in ("bloom", "mpt"):
-        return "its ALiBi biases count distances along the row"
+        return "its ALiBi biases depend on a token's index in the input, which packing would shift"
     if not hasattr(config, "num_attention_heads"):
         return "it is recurrent, and would carry state from one sequence into the next"
     return None

@@ -46,8 +46,8 @@ def _stored_config(source: ModelConfig) -> Any:
     if quantization and quantization.get("quant_method") != "mxfp4" and not stored_nf4_config(config):
         raise UserError(
             f"{source.name_or_path} has quantised weights, which padless cannot train unless they are "
-            f"bitsandbytes' NF4. Take the original model, with {source.key('quantize')}=nf4 if it must be "
-            "small."
+            f"bitsandbytes' NF4. Use the unquantised model, and add {source.key('quantize')}=nf4 to load it "
+            "in 4 bits."
         )
     if nf4 := stored_nf4_config(config):
         add_skipped_module_aliases(nf4, is_classifier(config))

@@ -27,7 +27,8 @@ class DroppedTower(nn.Module):
 
     def forward(self, *_: Any, **__: Any) -> None:
         raise UserError(
-            f"This multimodal model needs its {self.name} even for text, so padless cannot train it."
+            f"This multimodal model calls its {self.name} module even on text. padless removes vision and "
+            "audio modules, so it cannot train this model."
         )
 
 

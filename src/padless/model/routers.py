@@ -53,7 +53,8 @@ class RouterSpec:
         if requested:
             why = "has no such loss in transformers" if has_experts(model) else "is not a mixture of experts"
             raise UserError(
-                f"model.{KEY} weighs a load-balancing loss, but {source.name_or_path} {why}. Leave it out."
+                f"model.{KEY} is the weight of a router's load-balancing loss, but {source.name_or_path} "
+                f"{why}. Leave it out."
             )
         return None
 

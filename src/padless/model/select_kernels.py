@@ -66,7 +66,7 @@ class FastPathChecks:
 
 
 def select_nf4_kernel(model: Any, checks: FastPathChecks, dtype: torch.dtype) -> None:
-    """Switch a freshly loaded model's NF4 layers to bitsandbytes' kernel, if that passes its check.
+    """Make a model's NF4 layers dequantise with bitsandbytes' kernel, if it gives correct weights.
 
     Otherwise plain torch dequantises the same weights.
     """
@@ -88,7 +88,7 @@ def check_nf4_kernel(matrices: Iterable[Nf4Weight], device: torch.device, dtype:
         for out_dtype in {torch.float32, dtype}:
             actual = kernel.dequantize(out_dtype).cpu().float()
             if not torch.allclose(actual, expected, rtol=2 * torch.finfo(out_dtype).eps, atol=0):
-                raise Unsupported("its weights differ from the formula's")
+                raise Unsupported("the kernel's dequantised weights differ from plain torch's")
 
 
 def select_kernels(probe: Probe, checks: FastPathChecks, dtype: torch.dtype) -> None:
@@ -113,7 +113,7 @@ def select_kernels(probe: Probe, checks: FastPathChecks, dtype: torch.dtype) -> 
 
 
 def select_flash_version(probe: Probe, checks: FastPathChecks, dtype: torch.dtype) -> None:
-    """Activate FlashAttention 3 or 4, if one is installed and passes the attention check.
+    """Activate FlashAttention 3 or 4, if one is installed and gives correct results on test inputs.
 
     This affects the entire process, so call it only for the policy, after `select_kernels`.
     """
@@ -202,8 +202,8 @@ def select_layout(
         if checks.passes(path, probe.check_layout, layout):
             return layout, reason
     raise UserError(
-        f"padless cannot train this {config.model_type} model, which fails the self-check even in padded "
-        f"rows with an attention mask and position ids: {checks.refused[path]}."
+        f"padless cannot train this {config.model_type} model, because batching changes its outputs even "
+        f"with padding, an attention mask and position ids: {checks.refused[path]}."
     )
 
 

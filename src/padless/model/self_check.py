@@ -66,18 +66,21 @@ class Probe:
         """Check that the model's logits are its linear head's output, with `head`'s scale and softcap."""
         model, linear = self.policy.model, self.policy.model.get_output_embeddings()
         if type(linear) is not nn.Linear:
-            raise Unsupported("its head is not a plain linear layer")
+            raise Unsupported("the model's LM head is not a plain linear layer")
         if linear.out_features != self.logits.shape[-1]:
-            raise Unsupported("its logits are not one for each row of its head")
+            raise Unsupported("the model's number of logits differs from its LM head's output size")
         hidden = model.base_model(input_ids=self.ids[:1], use_cache=False).last_hidden_state
         if hidden.shape[-1] != linear.in_features:
-            raise Unsupported("it has layers between its blocks and its head")
+            raise Unsupported("the model has extra layers between its last block and its LM head")
         # Scale the logits up, so that a softcap shows even on a model whose logits are still small.
         gain = 100 / (head.scale * linear(hidden).abs().max())
         with linear.register_forward_hook(lambda _, __, output: output * gain):
             expected = model(input_ids=self.ids[:1], use_cache=False).logits
             if not torch.allclose(head.logits(linear(hidden)), expected.float(), atol=1e-3):
-                raise Unsupported("it changes its hidden states before the head, or its logits after it")
+                raise Unsupported(
+                    "the model transforms its hidden states or its logits around the LM head, in a way that "
+                    "padless does not reproduce"
+                )
 
     def check_layout(self, layout: Layout) -> None:
         """Check that the test sequences get the unmodified model's log-probs when batched in `layout`."""
@@ -96,7 +99,9 @@ class Probe:
         picked = logprobs[:, :-1].gather(-1, self.ids[:, 1:, None])[..., 0]
         expected = torch.cat([row[1 : len(s.tokens) - 1] for row, s in zip(picked, self.batch.sequences)])
         if not self.agrees(actual * self.policy.temperature, expected * self.policy.temperature):
-            raise Unsupported("its log-probs there differ from the unmodified model's")
+            raise Unsupported(
+                "the model's log-probs on a test batch differ from those of each sequence run alone"
+            )
 
     def check_packing(self) -> None:
         """Check that no information leaks from one packed sequence into the next.
@@ -128,12 +133,14 @@ class Probe:
             logits = self.policy.logits(kwargs | recorders, positions[first:])
         windows = [layer.options.window for layer in self.layers]
         if not windows:
-            raise Unsupported("its attention does not go through transformers' attention interface")
+            raise Unsupported("the model's attention does not go through transformers' attention interface")
         if logits.isnan().any():
             raise Unsupported("it carries state from one sequence into the next")
         declared, longest = attention_windows(self.policy.model.config), self.longest
         if [min(w or longest, longest) for w in windows] != [min(w or longest, longest) for w in declared]:
-            raise Unsupported("its layers do not tell attention the windows that its config declares")
+            raise Unsupported(
+                "the sliding windows that the model passes to attention differ from those in its config"
+            )
 
 
 def _reference_logits(model: Any, ids: Tensor) -> Tensor:
@@ -147,7 +154,10 @@ def _reference_logits(model: Any, ids: Tensor) -> Tensor:
             f"{type(model).__name__} does not run on text alone in transformers: {first_line(error)}"
         ) from error
     if logits.shape[:-1] != ids.shape:
-        raise UserError(f"{type(model).__name__} does not give one row of logits for each token.")
+        raise UserError(
+            f"{type(model).__name__} does not give one row of logits for each token, so padless cannot train "
+            "it."
+        )
     if logits.isnan().any():
         raise UserError("The model's logits are NaN before any training. Its weights may be damaged.")
     return logits

@@ -62,15 +62,21 @@ def adapter_stack(source: ModelConfig) -> list[ModelConfig]:
         if not top.base and (nf4_base := Path(top.name_or_path, NF4_BASE)).is_dir():
             name = str(nf4_base.resolve())  # the stored path is stale if the adapter has moved
         if not name or name in (entry.name_or_path for entry in stack):
-            raise UserError(f"The adapter {top.name_or_path} does not name its base. Give {base_key}.")
+            raise UserError(
+                f"The adapter {top.name_or_path} does not name its base model. Set {base_key} to that "
+                "model's path or Hub id."
+            )
         if _is_missing_folder(name):
             raise UserError(
-                f"The base of the adapter {top.name_or_path}, {name}, does not exist. Give {base_key}."
+                f"The base model of the adapter {top.name_or_path}, {name}, does not exist. Set {base_key} "
+                "to that model's path or Hub id."
             )
         revision = top.base_revision or (None if top.base else adapter.get("revision"))
         stack.insert(0, replace(top, name_or_path=name, revision=revision, base=None, base_revision=None))
     if len(stack) == 1 and (source.base or source.base_revision):
-        raise UserError(f"{base_key} is for an adapter, and {source.name_or_path} is not one.")
+        raise UserError(
+            f"{base_key} applies only to a peft adapter, and {source.name_or_path} is not one. Leave it out."
+        )
     return stack
 
 

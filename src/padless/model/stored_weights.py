@@ -152,7 +152,8 @@ class WeightKeys:
         for name, tensor in self._model.base_model.named_parameters(self._model.base_model_prefix):
             if id(tensor) not in found and not any(re.search(pattern, name) for pattern in optional):
                 raise UserError(
-                    f"Cannot tell which key of {source_name} holds {name}, so it could not be exported."
+                    f"Cannot tell which tensor in the weight files of {source_name} holds {name}, so the "
+                    "trained model could not be exported."
                 )
 
     def to_stored_keys(self, tensors: StateDict) -> StateDict:

@@ -41,19 +41,21 @@ def validate_model_settings(cfg: RunConfig, model_config: Any) -> None:
     makes_nf4_base = cfg.model.quantize and not cfg.eval_only and cfg.lora.experts is not None
     if makes_nf4_base and (reason := why_not_in_4_bits(model_config)):
         raise UserError(
-            f"peft could not open an adapter on {name} in 4 bits, since {reason}. Leave model.quantize out."
+            f"peft could not load a QLoRA adapter for {name} after training, since {reason}. "
+            "Leave model.quantize out."
         )
     if not cfg.engine.is_remote:
         return
     if stored_in_nf4:
         raise UserError(
-            f"{name} has its weights in 4 bits, and a vLLM server on them cannot take the run's. "
-            "Use engine=local, or an unquantised model with model.quantize=nf4."
+            f"{name} has its weights in 4 bits, so a vLLM server that loads it cannot receive the trained "
+            "weights. Use engine=local, or an unquantised model with model.quantize=nf4."
         )
     if cfg.model.add_tokens and (new := find_new_tokens(tokenizer_source(cfg.model))):
         raise UserError(
-            f"A vLLM server on {name} cannot learn the token {new[0]!r}. Use engine=local, or add the tokens "
-            "with sft.py first and go on from its model/."
+            f"model.add_tokens cannot add the token {new[0]!r} to a vLLM server that runs {name}. Use "
+            "engine=local, or add the tokens in an sft.py run first and start from that run's model/ "
+            "folder."
         )
 
 
@@ -69,10 +71,10 @@ def refuse_requantization(source: ModelConfig, section: str, may_download: bool 
     adapter = _find_qlora_adapter(folder.resolve()) if folder.is_dir() else None
     if not (adapter or ((folder.is_dir() or may_download) and _has_qlora_mark(base))):
         return
-    remedy = f"Leave out {section}.quantize, or go on from that run's adapter/ if it has one."
+    remedy = f"Leave out {section}.quantize, or start from that run's adapter/ folder if it has one."
     if adapter and base == source:
         override = shlex.quote(f"{section}.name_or_path={quote_override(adapter)}")
-        remedy = f"Go on from its adapter, which stays on top of the 4 bits: {override}"
+        remedy = f"Start from its adapter instead, which is not quantised: {override}"
     raise UserError(
         f"{base.name_or_path} was trained with QLoRA, and quantising it again would round off most of what "
         f"it learnt. {remedy}"

@@ -47,8 +47,8 @@ def add_tokens(model: Any, source: ModelConfig) -> set[int]:
     num_known, rows = min(old_rows, len(old_tokenizer)), max(old_rows, max(ids.values()) + 1)
     if rows > old_rows and getattr(model.config.get_text_config(), "hidden_size_per_layer_input", None):
         raise UserError(
-            f"model.add_tokens: {source.name_or_path} has embeddings in every layer, which cannot grow. "
-            "Use one of its unused tokens."
+            f"model.add_tokens: {source.name_or_path} has per-layer embedding tables, which padless cannot "
+            "resize. Use one of its unused tokens instead."
         )
     resize_vocabulary(model, rows)
 

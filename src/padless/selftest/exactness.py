@@ -156,7 +156,7 @@ def _check_compiled_gradients(prepare: Prepare, reference: Reference) -> Measure
     measurements = _check_gradients(prepare, reference, "shared_prefix", SMALL_BUDGET)
     compiler = prepare().weights.module.compiler
     if compiler and (reasons := list(filter(None, compiler.head_failures.values()))):
-        raise CheckFailed(f"the compiled LM head was rejected: {reasons[0]}")
+        raise CheckFailed(f"the compiled LM head failed its check against eager mode: {reasons[0]}")
     return measurements
 
 
@@ -172,7 +172,9 @@ def _check_scoring_matches_training(prepare: Prepare) -> Measurements:
     batch, learner = _test_batch(), prepare().learner(Planner("shared_prefix", max_tokens=SMALL_BUDGET))
     gap = learner.update(batch, loss, scores=learner.score(batch)).metrics["gap"]
     if not gap <= SCORING_GAP:
-        raise CheckFailed(f"log-probs from scoring and from training differ by {gap:.2g} on the same weights")
+        raise CheckFailed(
+            f"with the same weights, the log-probs of inference and of training differ by {gap:.2g}"
+        )
     return {"gap": gap, "limit": SCORING_GAP}
 
 
@@ -184,7 +186,7 @@ def _check_start_up(prepare: Prepare, expected: set[str]) -> Measurements:
         expected |= {VARLEN, FLASH}
     refused = prepared.checks.refused
     if unexpected := [f"{path}: {reason}" for path, reason in refused.items() if path not in expected]:
-        raise CheckFailed(f"the start-up checks rejected {'; '.join(unexpected)}")
+        raise CheckFailed(f"the start-up checks unexpectedly rejected {'; '.join(unexpected)}")
     return {"refused": refused}
 
 

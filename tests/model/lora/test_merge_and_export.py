@@ -49,7 +49,7 @@ def assert_all_give(expected, folder, base):
 
 
 @pytest.mark.parametrize("name", ["qwen3", "gpt2", "capped", "mixtral"])
-def test_three_lora_runs_with_token_rows_export_as_one_adapter_on_the_base(name, tmp_path):
+def test_three_successive_lora_runs_with_trained_embedding_rows_export_as_one_adapter(name, tmp_path):
     start = base = save_tiny(tmp_path / "base", name)
     for stage, rows in enumerate([[0], [], [0, 1]]):
         expected = export_lora(start, folder := tmp_path / str(stage), rows)
@@ -72,14 +72,18 @@ def test_three_lora_runs_with_token_rows_export_as_one_adapter_on_the_base(name,
     ],
     ids=["ranks", "saved", "ends", "rows", "dora", "pissa", "ia3"],
 )
-def test_any_peft_adapter_can_start_a_run_and_is_kept_in_its_export(first, second, model_folder, tmp_path):
+def test_a_run_can_start_from_any_peft_adapter_and_its_export_includes_that_adapters_changes(
+    first, second, model_folder, tmp_path
+):
     expected = save_peft_adapter(model_folder, tmp_path / "first", first)
     same(logits(load_model(ModelConfig(str(tmp_path / "first")))), expected)
     assert_all_give(export_lora(tmp_path / "first", tmp_path, **second), tmp_path, model_folder)
 
 
 @pytest.mark.parametrize(("name", "wrapped"), [("qwen3", "lm_head"), ("llama", "embed_tokens")])
-def test_token_rows_export_when_lora_wraps_the_embedding_or_head(name, wrapped, tmp_path):
+def test_trained_embedding_rows_are_exported_when_lora_also_wraps_the_embedding_or_lm_head(
+    name, wrapped, tmp_path
+):
     base = save_tiny(tmp_path / "base", name)
     assert_all_give(export_lora(base, tmp_path, [0], target_modules=[wrapped]), tmp_path, base)
 
@@ -92,7 +96,7 @@ def test_token_rows_export_when_lora_wraps_the_embedding_or_head(name, wrapped, 
         ("llama", lora(), VOCABULARY - 2),
     ],
 )
-def test_an_adapter_of_a_resized_model_loads(name, config, size, tmp_path):
+def test_an_adapter_trained_with_a_resized_vocabulary_loads(name, config, size, tmp_path):
     base = save_tiny(tmp_path / "base", name)
     expected = save_peft_adapter(base, tmp_path / "first", config, size)
     same(logits(load_model(ModelConfig(str(tmp_path / "first")))), expected)
@@ -110,12 +114,14 @@ def test_an_adapter_that_adds_tokens_without_head_rows_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda key, t: {key.replace("layers.1", "layers.7"): t}, "4 keys .* match nothing .*layers.7"),
+        (lambda key, t: {key.replace("layers.1", "layers.7"): t}, "4 tensors .* match nothing .*layers.7"),
         (lambda key, t: {} if "layers.1" in key else {key: t}, "lacks model.layers.1"),
         (lambda key, t: {key: t[:1].clone()}, "does not fit its base: .*size mismatch"),
     ],
 )
-def test_an_adapter_that_does_not_fit_is_refused(change, message, model_folder, tmp_path):
+def test_an_adapter_whose_tensors_do_not_match_its_base_model_is_refused(
+    change, message, model_folder, tmp_path
+):
     save_peft_adapter(model_folder, tmp_path, lora())
     file = tmp_path / "adapter_model.safetensors"
     save_file({k: v for key, t in load_file(file).items() for k, v in change(key, t.clone()).items()}, file)
@@ -123,11 +129,11 @@ def test_an_adapter_that_does_not_fit_is_refused(change, message, model_folder, 
         load_model(ModelConfig(str(tmp_path)))
 
 
-def test_an_adapter_finds_its_tokenizer_and_a_base_that_moved(tmp_path):
+def test_an_adapter_loads_on_a_moved_base_model_and_prefers_its_own_tokenizer(tmp_path):
     base, adapter = save_tiny(tmp_path / "base"), str(tmp_path / "adapter")
     expected = save_peft_adapter(base, adapter, lora())
     moved = ModelConfig(adapter, base=str(base.rename(tmp_path / "moved")))
-    with pytest.raises(UserError, match=r"does not exist\. Give model\.base"):
+    with pytest.raises(UserError, match=r"does not exist\. Set model\.base"):
         load_model(ModelConfig(adapter))
     same(logits(load_model(moved)), expected)
     assert tokenizer_source(moved).name_or_path == moved.base
@@ -153,7 +159,7 @@ def test_a_multimodal_adapter_loads_on_the_text_model_and_the_full_model(targets
         )
 
 
-def test_all_linear_trains_llama_4():
+def test_lora_on_all_linear_layers_trains_llama_4():
     model = tiny_model("llama4_text", intermediate_size_mlp=32, num_local_experts=4, head_dim=8)
     add_lora(model, LoraConfig(4), seed=0)
     model(torch.tensor([[1, 2, 3]])).logits.square().sum().backward()

@@ -79,12 +79,12 @@ def assert_is_the_oracles(learner, name):
 
 
 @pytest.mark.parametrize(("layout", "plan"), [cut for cut in CUTS if cut[1] in ("budget", "pieces")])
-def test_no_layout_changes_the_loss_or_the_gradient(layout, plan):
+def test_qlora_gives_the_same_loss_and_gradient_padded_or_packed(layout, plan):
     policy = Policy(copy.deepcopy(case("llama")[0]), FusedHead())
     assert_is_the_oracles(learner_of(policy, Layout(layout), plan), "llama")
 
 
-def test_transposed_layers_pass_the_self_check_and_give_the_oracles_gradient():
+def test_quantised_conv1d_layers_pass_the_start_up_check_and_give_the_reference_gradient():
     start = checked(case("gpt2")[0])
     assert start.layout.name == "shared_prefix"
     assert_is_the_oracles(learner_of(start.policy, start.layout, "budget"), "gpt2")
@@ -99,18 +99,18 @@ def test_no_dequantised_weight_is_saved_for_the_backward_pass():
     )
 
 
-def test_a_wrong_kernel_is_refused_and_plain_torch_gives_the_same_weights(monkeypatch):
+def test_a_faulty_dequantisation_kernel_is_rejected_and_plain_torch_gives_the_same_weights(monkeypatch):
     stock, right = tiny_model(hidden_size=24, intermediate_size=20), functional.dequantize_4bit
     expected, checks = logits(rounded(stock)), FastPathChecks(ranks())
     same(logits(quantised(stock)), expected)  # whose last blocks are not full
     monkeypatch.setattr(functional, "dequantize_4bit", lambda *given: right(*given).bfloat16().float())
     quantize_model(stock, "tiny")
     select_nf4_kernel(stock, checks, torch.float32)
-    assert "differ from the formula" in checks.refused[NF4_KERNEL]
+    assert "differ from plain torch" in checks.refused[NF4_KERNEL]
     same(logits(stock), expected)
 
 
-def test_routers_and_fused_experts_stay_as_they_are_and_the_summary_says_so():
+def test_routers_and_fused_experts_stay_unquantised_and_the_summary_says_so():
     model = quantised(tiny_model("qwen3_next"))
     assert not [name for name in nf4_layers(model) if name.endswith("gate") or ".experts" in name]
     assert "the experts are not linear layers" in describe_quantization(model)
@@ -138,14 +138,14 @@ def test_a_checkpoint_stored_in_nf4_loads_with_the_same_bits(settings, tmp_path)
     with pytest.raises(UserError, match="Add lora=default"):
         validate_model_settings(cfg, load_config(cfg.model))
     cfg.lora, cfg.engine = LoraConfig(rank=2), EngineConfig("vllm")
-    with pytest.raises(UserError, match="a vLLM server on them cannot"):
+    with pytest.raises(UserError, match="a vLLM server that loads it cannot"):
         validate_model_settings(cfg, load_config(cfg.model))
 
 
 @pytest.mark.parametrize(
     "stored", [{"load_in_4bit": True, "bnb_4bit_quant_type": "fp4"}, {"load_in_8bit": True}]
 )
-def test_other_quantisations_stay_refused(stored, tmp_path):
+def test_checkpoints_in_other_quantisation_formats_are_refused(stored, tmp_path):
     config = tiny_model().config
     config.quantization_config = stored | {"quant_method": "bitsandbytes"}
     config.save_pretrained(tmp_path)
@@ -153,7 +153,7 @@ def test_other_quantisations_stay_refused(stored, tmp_path):
         load_config(ModelConfig(str(tmp_path)))
 
 
-def test_skipped_layers_named_for_the_full_multimodal_model_stay_unquantised(tmp_path):
+def test_skip_modules_listed_under_multimodal_names_stay_unquantised_in_the_text_model(tmp_path):
     vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
     config = transformers.Qwen3_5Config(
         text_config=tiny_model("qwen3_5").config.to_dict(), vision_config=vision
@@ -225,7 +225,7 @@ def test_weights_for_vllm_are_dequantised_and_merged(name):
 
 
 @pytest.mark.parametrize("family", ["qwen4_text", "hy_v4"])
-def test_small_layers_that_transformers_misreads_in_4_bits_stay_as_they_are(family, tmp_path):
+def test_small_layers_that_transformers_misreads_in_4_bits_stay_unquantised(family, tmp_path):
     if family not in FAMILIES:
         pytest.skip(f"this version of transformers has no {family}")
     tiny_family(family).save_pretrained(tmp_path / "base")
@@ -234,7 +234,7 @@ def test_small_layers_that_transformers_misreads_in_4_bits_stay_as_they_are(fami
     same(logits(with_peft(tmp_path / "adapter")), trained)
 
 
-def test_a_family_whose_adapter_would_not_open_is_refused_before_training():
+def test_qlora_is_refused_before_training_if_peft_could_not_load_the_familys_adapter():
     cfg = RunConfig(model=ModelConfig("scout", quantize="nf4"), lora=LoraConfig(rank=2))
     with pytest.raises(UserError, match="experts as separate layers"):
         validate_model_settings(cfg, tiny_config("llama4"))

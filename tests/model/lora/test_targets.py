@@ -38,7 +38,7 @@ def test_target_modules_select_the_same_weights_in_every_moe_family(family):
     assert adapted(family, target_modules=r".*\.mlp\..*_proj").keys() == EXPERTS | SHARED
 
 
-def test_a_router_or_experts_that_train_in_full_get_no_adapter():
+def test_a_router_or_experts_in_modules_to_save_get_no_adapter():
     default = adapted("gpt_oss").keys()
     assert adapted("gpt_oss", modules_to_save=["router"]).keys() == default - {"mlp.router"}
     assert adapted("gpt_oss", modules_to_save=["mlp"]).keys() == default - {"mlp.router"} - EXPERTS
@@ -55,7 +55,7 @@ def test_a_router_or_experts_that_train_in_full_get_no_adapter():
         ("dbrx", "all-linear", "Pass lora.experts=false"),
     ],
 )
-def test_a_weight_that_cannot_have_an_adapter_is_an_error(family, targets, why):
+def test_targeting_a_weight_that_cannot_have_an_adapter_raises(family, targets, why):
     with pytest.raises(UserError, match=why):
         adapted(family, target_modules=targets)
 

@@ -15,13 +15,13 @@ from tests.building import awkward_batch, checked, gradients_of, learner_of
 from tests.tiny import tiny_model, without_an_end
 
 
-def test_untrained_rows_are_those_near_another_row_zero_or_the_mean():
+def test_a_token_counts_as_untrained_if_its_embedding_is_near_another_zero_or_the_mean():
     table = without_an_end(tiny_model()).lm_head.weight.data
     table[1], table[2] = 0, table[3:].mean(0)
     assert find_untrained_tokens(table, range(10)) == [0, 1, 2]
 
 
-def test_rows_are_trained_only_if_the_end_of_turn_needs_it_or_they_are_named(model_folder):
+def test_embedding_rows_train_only_if_listed_in_lora_tokens_or_the_stop_token_is_untrained(model_folder):
     chat, model, auto = (
         load_chat_tokenizer(ModelConfig(str(model_folder)), DataConfig()),
         tiny_model(),
@@ -40,7 +40,9 @@ def test_rows_are_trained_only_if_the_end_of_turn_needs_it_or_they_are_named(mod
     ("name", "layout", "chunked"),
     [*(("llama", layout, True) for layout in LAYOUTS), ("qwen3", "auto", False), ("capped", "auto", True)],
 )
-def test_token_rows_get_the_gradient_of_the_unmodified_models_rows(name, layout, chunked, monkeypatch):
+def test_trained_embedding_rows_get_the_same_gradient_as_in_full_fine_tuning(
+    name, layout, chunked, monkeypatch
+):
     monkeypatch.setitem(fused_head.CHUNK_LOGITS, "cpu", 7 * 300)
     model, batch = tiny_model(name), awkward_batch()
     ids = [0, int(batch.sequences[0].tokens[0])]

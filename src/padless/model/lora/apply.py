@@ -54,8 +54,8 @@ def add_lora(model: Any, lora: LoraConfig, seed: int) -> Any:
     for name, module in model.named_modules():
         if name.endswith(tuple(lora.modules_to_save)) and nf4_layers(module):
             raise UserError(
-                f"lora.modules_to_save: {name} is held in 4 bits, so it cannot be trained in full. "
-                "Leave it to lora.target_modules."
+                f"lora.modules_to_save: {name} is held in 4 bits, so it cannot be trained in full. List it "
+                "in lora.target_modules instead."
             )
     torch.manual_seed(seed)  # all ranks must draw the same adapters
     try:
@@ -104,7 +104,10 @@ def peft_targets(model: Any, lora: LoraConfig) -> dict[str, Any]:
     wanted = lora.target_modules
     if wanted == ALL_LINEAR:
         if lora.experts and model.config.model_type == "dbrx":  # it reads them from outside their module
-            raise UserError("peft cannot adapt DBRX's experts. Pass lora.experts=false, or train in full.")
+            raise UserError(
+                "peft cannot add LoRA adapters to DBRX's experts. Pass lora.experts=false, or train without "
+                "LoRA."
+            )
         modules = _linear_layers(model, text_modules)
         parameters = [name for name, is_moe in tensors.items() if lora.experts or not is_moe]
     else:
@@ -217,7 +220,8 @@ def _require_known_names(model: Any, lora: LoraConfig, tensors: dict[str, bool])
     halves = {name.rpartition(".")[2] for name in listed} & set(FUSED_FROM)
     if len(halves) == 1 and not halves <= modules:
         raise UserError(
-            f"lora.target_modules: the experts' gate_proj and up_proj are one tensor. Name both, or {FUSED}."
+            f"lora.target_modules: the experts' gate_proj and up_proj are one tensor. Name both, or {FUSED}, "
+            "but not just one of the two."
         )
 
 

@@ -87,7 +87,7 @@ def merge_adapter(model: Any, source: ModelConfig, part: TextPart | None, change
     tables = [layer.weight for layer in embedding_and_head(model).values()]
     if num_new_tokens and any(table[-num_new_tokens:].isnan().any() for table in tables):
         raise UserError(
-            f"The adapter {name} adds {num_new_tokens} tokens, but lacks their embeddings or head rows."
+            f"The adapter {name} adds {num_new_tokens} tokens, but lacks their embeddings or LM-head rows."
         )
     return model
 
@@ -164,7 +164,8 @@ def _require_matching_keys(name: str, unexpected: list[str], missing: list[str])
     duplicates = (".modules_to_save.", ".trainable_tokens_")
     if unmatched := [key for key in unexpected if not any(marker in key for marker in duplicates)]:
         raise UserError(
-            f"{len(unmatched)} keys of the adapter {name} match nothing in its base, such as {unmatched[0]}."
+            f"{len(unmatched)} tensors of the adapter {name} match nothing in its base model, such as "
+            f"{unmatched[0]}."
         )
     if missing:
         raise UserError(f"The adapter {name} lacks {missing[0]}.")

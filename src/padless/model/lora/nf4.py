@@ -192,9 +192,10 @@ def stored_nf4_config(config: Any) -> dict[str, Any] | None:
 
 
 def add_skipped_module_aliases(stored: dict[str, Any], is_classifier: bool) -> None:
-    """Extend an NF4 checkpoint's list of unquantised modules with the names that padless loads them under.
+    """Add to an NF4 config's `llm_int8_skip_modules` the names that those modules get in padless.
 
-    padless may load only the text part of a multimodal model, and gives a classifier an LM head.
+    Names lose their `language_model.` prefix when only the text part of a multimodal model is loaded. A
+    classifier is loaded with an LM head, which must stay unquantised too.
     """
     if skipped := stored.get("llm_int8_skip_modules"):
         in_text = [name.removeprefix("language_model.").replace(".language_model.", ".") for name in skipped]
@@ -231,7 +232,7 @@ def quantize_model(model: Any, name: str) -> None:
     """
     paths = list(layers_to_quantize(model))
     if not paths:
-        raise UserError(f"{name} has no plain linear layers to quantise. Leave quantize out.")
+        raise UserError(f"{name} has no plain linear layers to quantise. Leave out the quantize=nf4 setting.")
     for path in paths:
         layer = model.get_submodule(path)
         was_conv1d = not isinstance(layer, nn.Linear)
@@ -265,7 +266,7 @@ def convert_bitsandbytes_layers(model: Any, source: ModelConfig) -> None:
 def experts_in_4_bits_error(source: ModelConfig) -> UserError:
     return UserError(
         f"{source.name_or_path} holds more than linear layers in 4 bits, such as experts, which transformers "
-        f"cannot load. Take the original model, with {source.key('quantize')}=nf4."
+        f"cannot load. Use the unquantised model, with {source.key('quantize')}=nf4."
     )
 
 

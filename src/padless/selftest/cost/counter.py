@@ -128,7 +128,7 @@ class WorkCounter(TorchDispatchMode):
 
     @contextmanager
     def muted(self) -> Iterator[None]:
-        """Count nothing within this block."""
+        """Record no operators inside this `with` block."""
         trace, self._trace = self._trace, []
         try:
             yield

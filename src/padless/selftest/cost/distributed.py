@@ -147,7 +147,7 @@ def meta_ranks(rank: int = 0, size: int = 1) -> Iterator[Ranks]:
     Several ranks need torch's default process group, so the process must not have one already.
     """
     if not 0 <= rank < size:
-        raise ValueError(f"There is no rank {rank} among {size}.")
+        raise ValueError(f"rank={rank} is out of range for a world size of {size}.")
     with ExitStack() as undo:
         if size > 1:
             undo.enter_context(_fake_process_group(rank, size))
@@ -158,7 +158,9 @@ def meta_ranks(rank: int = 0, size: int = 1) -> Iterator[Ranks]:
 @contextmanager
 def _fake_process_group(rank: int, size: int) -> Iterator[None]:
     if dist.is_initialized():
-        raise RuntimeError("Several ranks cannot be modelled in a process that already has a process group.")
+        raise RuntimeError(
+            "Cannot simulate several ranks in a process that has already initialised torch.distributed."
+        )
     from torch.testing._internal.distributed.fake_pg import FakeStore  # importing registers the backend
 
     with patch("sys.excepthook"):  # the group wraps it, and never unwraps it

@@ -198,8 +198,9 @@ def _attention(name: str, arguments: Arguments, bytes_moved: int, lookup: ValueL
     def known(argument: str) -> Any:
         if (values := lookup(arguments[argument])) is None:
             raise ValueError(
-                f"Attention cannot be counted without the values of {argument}. "
-                "Copy that tensor to the meta device while the counter is active."
+                f"The cost of attention depends on the values of {argument}, which are unknown on the meta "
+                "device. Build that tensor on the CPU, and copy it to the meta device while the "
+                "`WorkCounter` is active."
             )
         return values.numpy().astype(np.int64)
 
