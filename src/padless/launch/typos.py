@@ -157,10 +157,11 @@ class _TypoChecker:
         allowed = {key.name: key.allowed for key in iter_keys(self._recipe.schema)}
         for override in overrides:
             group, _, option = override.partition("=")
-            if names := allowed.get(f"{group}.name"):
-                intended = find_intended_recipe(f"{group}/{option}")
-                if intended and OmegaConf.select(config, f"{group}.name") not in names.split(" or "):
-                    raise self._other_recipes_option(group, option, intended)
+            if not (names := allowed.get(f"{group}.name")):
+                continue
+            intended = find_intended_recipe(f"{group}/{option}")
+            if intended and intended != self._config_name and config[group].name not in names.split(" or "):
+                raise self._other_recipes_option(group, option, intended)
 
     def _other_recipes_option(self, group: str, option: str, recipe: str) -> UserError:
         return self._error(f"{group}={option} is for the recipe {recipe}.", self._describe_options(group))
