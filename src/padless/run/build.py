@@ -60,11 +60,13 @@ def build_run(cfg: RunConfig, spec: RecipeSpec, invocation: Invocation, ranks: R
         state = TrainState(**invocation.origin.state.get("progress", {}))
 
         # 2. Each dataset's rewards and environment. Users' code starts here, in worker processes.
-        tasks = stack.enter_context(open_rewards_and_envs(rollout_job, ranks, state))
+        rewards_and_envs = stack.enter_context(open_rewards_and_envs(rollout_job, ranks, state))
         generates = False
         if rollout_job.spec.has_rollouts:
             has_loss_to_report = not job.spec.has_rollouts
-            generates = load_rewards_and_envs(tasks, is_required=not has_loss_to_report, logger=logger)
+            generates = load_rewards_and_envs(
+                rewards_and_envs, is_required=not has_loss_to_report, logger=logger
+            )
         require_held_out_data(job, generates)
 
         # 3. The precision, and whether the models will fit on the GPUs.
@@ -85,7 +87,7 @@ def build_run(cfg: RunConfig, spec: RecipeSpec, invocation: Invocation, ranks: R
         # 6. Generation, in this process or on vLLM servers.
         if cfg.engine.is_remote:
             stack.enter_context(connect_to_vllm(rollout_job, models, invocation, state, logger))
-        rollouts = RolloutManager(rollout_job, tasks, models, invocation.unset_keys)
+        rollouts = RolloutManager(rollout_job, rewards_and_envs, models, invocation.unset_keys)
 
         # 7. The loop behind `run.steps()`. An evaluation is a run of no steps.
         loop: TrainingLoop | EvalOnlyLoop
