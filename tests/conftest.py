@@ -20,6 +20,7 @@ def pytest_collection():
         return (yield)
     finally:
         gc.freeze()
+        gc.set_threshold(50_000)  # at the default of 700, Hydra and Dynamo trigger constant collections
         gc.enable()
 
 

@@ -57,6 +57,7 @@ warm_up_hydra()
 skip_repeated_attention_checks()
 compile_transformers_patterns()
 gc.freeze()  # or a collection would copy every page that a process shares with the server
+gc.set_threshold(50_000)  # as in conftest.py
 gc.enable()
 
 os.fsync = lambda descriptor: None  # it matters only when the machine fails, and tests kill just processes

@@ -17,7 +17,7 @@ from padless.run import summary
 speed.SHAPES["small"], speed.MATMUL_SIZE["cuda"] = (256, 32, 32, 1, 2, 1, 16), 64
 speed.ROUNDS, speed.GROUP_SIZE = 1, 2
 PROBE_LENGTH["cuda"] = PROBE_LENGTH["cpu"]
-summary.SHOWN_TOKENS = 2
+summary.PREVIEW_TOKENS = 2
 for row in recipes.ROWS:  # the test that injects a bug into the recipes uses the full prompts
     row["prompt"] = row["prompt"][-len(row["prompt"]) // 4 :]
 """
