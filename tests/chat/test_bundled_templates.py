@@ -39,19 +39,23 @@ def several_turns(call, answer):
 
 
 CONVERSATIONS = {
-    "Plain": {"messages": [user("Hello?"), assistant("Hi there."), user("Well?"), assistant("Yes.")]},
-    "Reasoning in the content": {"messages": [user("Hello?"), assistant("<think>Ponder.</think>Hi there.")]},
-    "Reasoning in a field": {
+    "User and assistant text only": {
+        "messages": [user("Hello?"), assistant("Hi there."), user("Well?"), assistant("Yes.")]
+    },
+    "A reply with `<think>` reasoning in its `content`": {
+        "messages": [user("Hello?"), assistant("<think>Ponder.</think>Hi there.")]
+    },
+    "A reply with a `reasoning_content` field": {
         "messages": [user("Hello?"), assistant("Hi there.", reasoning_content="Ponder.")]
     },
-    "A call": {
+    "A tool call and its result": {
         "messages": [user("How high?"), assistant("", tool_calls=[CALL]), RESULT, assistant("Four.")],
         "tools": TOOLS,
     },
-    "All, over several turns, with reasoning in the content": several_turns(
+    "Several turns with a tool call, and `<think>` reasoning in `content`": several_turns(
         assistant("", tool_calls=[CALL]), assistant("<think>Got it.</think>Four.")
     ),
-    "All, over several turns, with reasoning in fields": several_turns(
+    "Several turns with a tool call, and `reasoning_content` fields": several_turns(
         assistant("", reasoning_content="Look it up.", tool_calls=[CALL]),
         assistant("Four.", reasoning_content="Got it."),
     ),
