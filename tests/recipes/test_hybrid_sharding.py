@@ -77,7 +77,7 @@ def test_the_shard_size_defaults_to_the_ranks_of_one_machine():
 @pytest.mark.parametrize(
     ("local_ranks", "keys", "words"),
     [
-        ([0, 1, 2, 0], {}, "from 1 to 3 ranks"),
+        ([0, 1, 2, 0], {}, "they have 1 to 3"),
         ([0, 1, 0, 1], {"shard_size": 3}, "must divide the number of ranks, which is 4"),
         ([0], {"assumed": 16}, "Set distributed.shard_size"),
         ([0], {"shard_size": 0}, "at least 1"),
