@@ -18,11 +18,11 @@ from padless.run.memory import common_dtype, explain_out_of_memory, measure_gpu_
 from padless.run.models import Models
 from padless.run.recovery import save_on_failure
 from padless.run.resume import (
+    download_and_pin_model,
     identify_run,
-    pin_current_model,
     pin_original_model,
-    restore_state,
     validate_resume_folder,
+    validate_resume_or_branch,
 )
 from padless.run.rewards_and_envs import load_rewards_and_envs, open_rewards_and_envs
 from padless.run.rollouts import RolloutManager, connect_to_vllm
@@ -48,7 +48,7 @@ def build_run(cfg: RunConfig, spec: RecipeSpec, invocation: Invocation, ranks: R
     if cfg.dry_run:
         raise UserError("dry_run=true builds no run. Call the recipe's `run` method instead of build_run.")
 
-    with _open_logs(cfg, spec, invocation, ranks) as logger, ExitStack() as stack:
+    with _start_job(cfg, spec, invocation, ranks) as logger, ExitStack() as stack:
         # 1. The `Job`: the tokenizer, the tokenised data and the sampler. A resumed run goes back to the
         # model revision that it began with. `rollout_job` has the prompts to generate from, and is a second
         # reading of the data only when `eval_only` also samples completions for a recipe such as SFT.
@@ -76,10 +76,10 @@ def build_run(cfg: RunConfig, spec: RecipeSpec, invocation: Invocation, ranks: R
         # 4. Download the policy's weights and digest them, the data and the user's code. A checkpoint stores
         # those digests, and a resume is refused if they differ from its checkpoint's.
         if not cfg.eval_only:
-            job = pin_current_model(job, invocation)
+            job = download_and_pin_model(job, invocation)
             _refuse_requantizing(cfg, invocation, may_download=True)
             identity = identify_run(cfg, job, invocation)
-            notes = restore_state(state, cfg, job, invocation, identity, logger.metadata)
+            notes = validate_resume_or_branch(state, cfg, job, invocation, identity, logger.metadata)
 
         # 5. The policy and its optimizer, on the fast kernels that pass their start-up checks.
         models = Models(job, ranks, dtype, gpu, generates, logger.console.say)
@@ -105,7 +105,7 @@ def run_recipe(
 ) -> None:
     """Call a recipe's `train` with its run or, under `dry_run=true`, only print the run's plan."""
     if cfg.dry_run:
-        with _open_logs(cfg, spec, invocation, ranks) as logger:
+        with _start_job(cfg, spec, invocation, ranks) as logger:
             job = prepare_job(resolve_shard_size(cfg, ranks), spec)
             dry_run(fit_defaults_to_data(job, invocation), ranks, logger)
     else:
@@ -115,7 +115,7 @@ def run_recipe(
 
 
 @contextmanager
-def _open_logs(cfg: RunConfig, spec: RecipeSpec, invocation: Invocation, ranks: Ranks) -> Iterator[Logger]:
+def _start_job(cfg: RunConfig, spec: RecipeSpec, invocation: Invocation, ranks: Ranks) -> Iterator[Logger]:
     """Make the checks that need only the config, and then open the run's folder and record how it ends."""
     validate_resume_folder(cfg, invocation)
     validate_for_recipe(cfg, spec)

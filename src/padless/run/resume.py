@@ -64,7 +64,7 @@ def pin_original_model(cfg: RunConfig, invocation: Invocation) -> RunConfig:
     return replace(cfg, model=source)
 
 
-def pin_current_model(job: Job, invocation: Invocation) -> Job:
+def download_and_pin_model(job: Job, invocation: Invocation) -> Job:
     """Download and hash the model's weights, and return the job with its config fixed to that revision.
 
     Raise if the run continues from a checkpoint that began with different weights.
@@ -124,7 +124,7 @@ def _digest_user_code(job: Job, script: Path) -> dict[str, Any]:
     return digests | {"recipe": None if is_bundled else hashlib.sha256(script.read_bytes()).hexdigest()}
 
 
-def restore_state(
+def validate_resume_or_branch(
     state: TrainState,
     cfg: RunConfig,
     job: Job,
