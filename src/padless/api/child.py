@@ -26,7 +26,8 @@ class RunFailed(RuntimeError):
 def run_child(command: list[str]) -> Path:
     """Run a recipe's command in a child process, and return the run's folder.
 
-    Call it inside `staging_scope`, which removes the temporary folder that the child reports to.
+    The child reports its result in a temporary folder. Call this inside `with staging_scope():`, which
+    removes that folder afterwards.
     """
     reports_folder = stage("notes", lambda _: uuid4().hex)  # removed even if this process is killed
     child = _ChildProcess(command, str(reports_folder))
@@ -47,7 +48,10 @@ def run_child(command: list[str]) -> Path:
 
 
 def _started_folder(reports: dict[str, str]) -> str | None:
-    """Return the run's output folder from the child's `reports`, or None if it has no `run.json` yet."""
+    """Return the run's output folder, or None if the run ended before it wrote `run.json` there.
+
+    `reports` is the temporary folder in which the child process leaves messages for its parent.
+    """
     return reports["folder"] if "folder" in reports and Path(reports["folder"], "run.json").exists() else None
 
 

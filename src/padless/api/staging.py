@@ -33,7 +33,10 @@ _LOCKS: ContextVar[ExitStack] = ContextVar("locks")
 
 @contextmanager
 def staging_scope() -> Iterator[None]:
-    """Remove the folders that `stage` creates inside this context when it ends, or when this process dies."""
+    """Remove the temporary data and reward folders made in this `with` block when it ends.
+
+    They are removed even if this process is killed.
+    """
     command = [sys.executable, "-c", JANITOR, *sys.path]
     with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as janitor:
         token = _LOCKS.set(locks := ExitStack())
@@ -82,7 +85,7 @@ def remove_unused() -> None:
 
 
 def _lock_in_use(folder: Path) -> None:
-    """Take a shared lock on a folder until the current `staging_scope` ends."""
+    """Mark a temporary folder as in use, with a shared file lock, until this `padless.train` call ends."""
     if locks := _LOCKS.get(None):
         with _global_lock():
             file = locks.enter_context(Path(f"{folder}{IN_USE}").open("a+"))  # noqa: SIM115
@@ -91,7 +94,7 @@ def _lock_in_use(folder: Path) -> None:
 
 
 def _global_lock() -> FileLock:
-    """Return the lock that stops a `padless.train` call from claiming a folder that is being removed."""
+    """Return the file lock that processes hold while they remove a temporary folder or mark it as in use."""
     return FileLock(_root().with_name("python.lock"))
 
 

@@ -1,4 +1,4 @@
-"""Names and values of a row's columns and a message's fields, in the many ways that datasets write them.
+"""Parses the names and values of dataset columns and chat messages' fields. These are not config fields.
 
 Lists, objects and flags are often saved as text: as JSON, or as pandas and NumPy print Python's values.
 """

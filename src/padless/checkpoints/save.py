@@ -328,7 +328,7 @@ class RunExporter:
 
 
 def _gather_state_dict(learner: Learner, dtype: torch.dtype, fp32_sizes: set[int]) -> StateDict:
-    """Gather a learner's full trained weights onto the main rank's CPU. All ranks must call it.
+    """Gather one model's full trained weights onto the main rank's CPU. All ranks must call it.
 
     Vectors, and matrices whose number of elements is in `fp32_sizes`, stay in fp32.
     """

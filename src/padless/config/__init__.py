@@ -1,4 +1,4 @@
-"""The config's dataclasses. Each field has help text, allowed values and a rule for resumed runs."""
+"""The config's dataclasses. Each field states its help, its allowed values and if a resume may change it."""
 
 from padless.config.data import ColumnsConfig, DataConfig, SamplerConfig
 from padless.config.env import EnvConfig

@@ -1,4 +1,4 @@
-"""Dataclass fields that carry a config key's help text, allowed values and rule for resumed runs."""
+"""Dataclass fields that hold a config key's help text, allowed values, and whether a resume may change it."""
 
 import copy
 import math
@@ -10,7 +10,10 @@ from padless.errors import UserError
 
 
 class Resume(Enum):
-    """What it takes to change a config key during a run. A field that states nothing follows its section."""
+    """Whether a config key may be changed when a run resumes from a checkpoint, and on what condition.
+
+    A key that declares no such rule has the rule of its config section.
+    """
 
     FREE = "can change on resume"  # the key affects speed, memory, reporting or the run's length
     SAME_DATA = "can change on resume if the tokenised training data stays the same"
@@ -54,13 +57,13 @@ def number(
 
 
 def section(schema: type, *, resume: Resume | None = None) -> Any:
-    """Declare a nested config section. `resume` is the default rule for changing its keys on a resume."""
+    """Declare a nested config section. `resume` says whether its keys may, by default, change on a resume."""
     return field(default_factory=schema, metadata={"resume": resume})
 
 
 @dataclass
 class LocatedSection:
-    """A config section that can appear under several keys, and remembers under which one it stands.
+    """A config section that can appear at several places in the config, and knows its own dotted path.
 
     `RewardConfig`, for example, is both `reward` and `data.sources.<name>.reward`. Error messages call
     `key()` to show a field's name as the user has to type it.

@@ -1,4 +1,4 @@
-"""Looks up the keys of a config dataclass: their help text, allowed values and rule for resumed runs."""
+"""Looks up a config dataclass's keys: their help, allowed values, and whether a resume may change them."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -80,7 +80,10 @@ def _field_types(schema: type) -> dict[str, Any]:
 
 
 def _metadata(schema: type, name: str) -> Mapping[str, Any]:
-    """Return a field's metadata. A subclass that redefines the field inherits its help and resume rule."""
+    """Return a config field's metadata, such as its help text.
+
+    If a subclass redefines the field, it inherits the help text and the rule on changing the key at a resume.
+    """
     inherited: dict[str, Any] = {}
     for base in reversed(schema.__mro__):
         if spec := getattr(base, "__dataclass_fields__", {}).get(name):

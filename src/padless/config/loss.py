@@ -149,8 +149,9 @@ class PPOLossConfig(PolicyLossConfig):
     def critic_warmup(self, steps: int, policy_has_moved: bool) -> int:
         """Return the number of initial steps in which only the critic learns, in a run of `steps` steps.
 
-        If `critic_warmup_steps` is null, that is a tenth of the run, at most 20 and never every step. It is
-        then 0 once the policy has been updated, so that extending a run does not pause the policy again.
+        If `critic_warmup_steps` is null, the default is a tenth of the steps, at most 20, and always leaves
+        the policy at least one step. The default is 0 if the policy has been updated already, so that
+        extending a run does not pause the policy again.
         """
         if self.critic_warmup_steps is None:
             return 0 if policy_has_moved else min(math.ceil(steps / 10), 20, steps - 1)

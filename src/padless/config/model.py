@@ -88,7 +88,7 @@ class TeacherConfig:
 
     @property
     def source(self) -> ModelConfig:
-        """The teacher's settings in the form that the model loaders take."""
+        """The teacher's settings as a `ModelConfig`, which is what the functions that load a model take."""
         return ModelConfig(**asdict(self))
 
 

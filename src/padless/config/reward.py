@@ -71,7 +71,8 @@ class RewardConfig(LocatedSection):
     def part_weights(self) -> dict[str, float]:
         """Return the weight of each reward in the sum, by name.
 
-        If `functions` lists names, each gets its own weight times `weights["file"]`, and `file` is left out.
+        `file` stands for the user's reward file. If `reward.functions` names several functions in it, each
+        replaces `file` as an entry of its own, with its weight multiplied by that of `file`.
         """
         weights = {name: weight for name, weight in self.weights.items() if name in REWARDS}
         scale = weights.pop("file") if self.functions else 1

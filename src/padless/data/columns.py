@@ -174,7 +174,7 @@ class ColumnMapper:
                 row.setdefault("prompt" if key == "messages" else key, value)
 
     def map(self, row: Row) -> ColumnMap:
-        """Map each standard column that the row has to its name there, as in `{"prompt": "Question"}`."""
+        """Map each standard column that the row has to its key in the row, as in `{"prompt": "Question"}`."""
         keys = tuple(row)
         if keys not in self._cache:
             if len(self._cache) > MAX_COLUMNS:
@@ -216,9 +216,11 @@ class ColumnMapper:
         )
 
     def _match(self, row: Row) -> tuple[ColumnMap, list[str]]:
-        """Return {standard column: its name in this row}, and the row's columns that were passed over.
+        """Find the row's standard columns. Return {standard column: its key in the row}, and the unused keys.
 
-        A column is passed over if it would be used, were it not missing from the dataset's first row.
+        The unused keys are those of columns that would be read if this were the dataset's first row. They are
+        not, because the first row decides which columns are read. An example is a row's `messages`, in a
+        dataset whose first row has only `prompt` and `completion`.
         """
         keys = tuple(row)
         keys_by_name = {normalise_name(key): key for key in keys if normalise_name(key) not in self.ignored}
@@ -260,8 +262,9 @@ class ColumnMapper:
     def _get_required(self, found: dict[str, str], keys_by_name: dict[str, str]) -> dict[str, str]:
         """Return the columns that this row must have, as {standard column: name in the dataset}.
 
-        These are the first row's, except that a row with `chosen` and `rejected` may lack a prompt column,
-        and in a prompt-only dataset a row's `completion` or `chosen` stands in for a missing answer.
+        Normally these are the columns read from the dataset's first row. But a row with `chosen` and
+        `rejected` may lack a prompt column. And in a dataset of prompts, a row without an `answer` column
+        gets its `completion` or `chosen` column read in its place.
         """
         required = self._required
         if "chosen" in required and self.prompt_column not in keys_by_name:
@@ -300,7 +303,7 @@ class ColumnMapper:
         return found.get("input") == "input" and "instruction" not in keys_by_name
 
     def _check_skipped(self, row: Row, skipped_keys: list[str]) -> None:
-        """Raise if the row has values in columns that go unused only because the first row lacks them."""
+        """Raise if the row has values that would be ignored because the first row lacks their columns."""
         if all(not is_null(row[key]) and row[key] not in ("", []) for key in skipped_keys):
             key = skipped_keys[0]
             raise UserError(

@@ -210,9 +210,9 @@ class DialogueReader:
         return self._merge_prompt_column(dialogue, row, columns)
 
     def _merge_prompt_column(self, dialogue: Dialogue, row: Row, columns: ColumnMap) -> Dialogue:
-        """Merge the `prompt` and `input` columns into a pair whose chosen and rejected are whole dialogues.
+        """Add the row's `prompt` and `input` columns to a preference pair given as two full dialogues.
 
-        What the dialogues already contain is not added again.
+        Text that the dialogues already contain is not added again.
         """
         prompt_column = _read_prompt_column(row, columns)
         if not prepend_missing_turns(dialogue, prompt_column):
@@ -306,7 +306,7 @@ class DialogueReader:
 class InputAppender:
     """Appends Alpaca's `input` column to each prompt, unless the dataset's prompts already contain it.
 
-    The first row with an input decides which is the case, so that all rows are treated alike.
+    The first row that has an `input` decides for the whole dataset, so that all rows are treated alike.
     """
 
     def __init__(self, mapper: ColumnMapper) -> None:
@@ -392,8 +392,9 @@ def _parse_history(value: Any, key: str, data: DataConfig) -> Messages:
         history = [{"role": role, "content": text} for pair in history for role, text in zip(roles, pair)]
     if not (isinstance(history, list) and all(isinstance(message, dict) for message in history)):
         raise UserError(
-            f"{key} must be messages or [question, reply] pairs. Put other text below the prompt with "
-            f"{data.key('columns.input')}={key}, or leave it out with {format_ignore_override(data, key)}."
+            f"{key} must be messages or [question, reply] pairs, because it is read as the chat history. "
+            f"If the column holds plain text, set {data.key('columns.input')}={key} to append it to the "
+            f"prompt, or {format_ignore_override(data, key)} to ignore it."
         )
     return to_messages(history, "user", key)
 

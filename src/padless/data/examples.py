@@ -177,7 +177,7 @@ class Examples:
 
     @property
     def message_digests(self) -> NDArray[np.uint64]:
-        """A hash per example of its messages before any templating, which is equal for duplicate rows."""
+        """A hash of each example's messages before any templating. Duplicate rows have equal hashes."""
         return self._arrays["message_digests"][self._stored_indices]
 
     def compute_token_digests(self) -> NDArray[np.uint64]:
@@ -190,7 +190,7 @@ class Examples:
         return np.frombuffer(b"".join(digests), np.uint64)[self._stored_indices]
 
     def tag(self, source: str) -> "Examples":
-        """Return a view of this dataset in which each `Example.source` is the given dataset name."""
+        """Return a view of this dataset whose examples record `source` as their dataset's name."""
         view = copy.copy(self)
         view._source = source
         return view

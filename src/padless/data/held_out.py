@@ -108,7 +108,7 @@ def require_training_rows(request: SplitRequest, split: HeldOutSplit) -> None:
 
 
 def _find_shared_prompts(request: SplitRequest) -> Keys:
-    """Return the hashes of prompts that occur in too many rows for those rows to be duplicates.
+    """Return the hashes of generic prompts: those used by so many rows that the rows cannot be duplicates.
 
     An example is "Solve the puzzle" in every row, with the puzzle in another column.
     """
@@ -149,7 +149,8 @@ def _get_task_columns(row: dict[str, Any], has_environment: bool) -> list[tuple[
 def _choose_held_out(keys: Keys, target: int, held_out_keys: Keys, train_keys: Keys) -> NDArray[np.bool_]:
     """Return a mask that holds out about `target` rows, keeping rows with the same hash in `keys` together.
 
-    Rows that earlier datasets hold out are chosen first, and rows that earlier datasets train on last.
+    In a mix of datasets, the same row may occur in several. Rows that an earlier dataset holds out
+    (`held_out_keys`) are preferred, and rows that one trains on (`train_keys`) are chosen last.
     """
     if not target:
         return np.zeros(len(keys), bool)

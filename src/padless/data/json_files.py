@@ -161,7 +161,11 @@ def _unwrap_rows(line: int, wrapper: Row, known_columns: frozenset[str]) -> Iter
     columns, data = wrapper.get("columns"), wrapper.get("data")  # pandas' orient="split"
     if isinstance(columns, list) and isinstance(data, list) and set(wrapper) <= {"columns", "data", "index"}:
         if not all(isinstance(row, list) and len(row) == len(columns) for row in data):
-            raise RowError(line, "Each row of `data` must have a value for each of `columns`.")
+            raise RowError(
+                line,
+                """The file is in pandas' orient="split" format, so each row in its "data" list must be a """
+                """list with one value for each name in its "columns" list.""",
+            )
         return (dict(zip(map(str, columns), row)) for row in data)
     if known_columns.isdisjoint(map(normalise_name, wrapper)):  # {"data": [row, ...]}
         lists = [name for name, value in wrapper.items() if isinstance(value, list) and _all_are(dict, value)]

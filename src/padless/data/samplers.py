@@ -177,7 +177,7 @@ class MixSampler(BatchSampler):
         return np.repeat(range(len(numbers)), list(map(len, numbers)))[order], np.concatenate(numbers)[order]
 
     def _pick_examples(self, source: _WeightedSource, draw_numbers: Indices) -> Indices:
-        """Return the index of the k-th example that this dataset gives, for each k in `draw_numbers`.
+        """Return the row indices of the k-th examples sampled from one dataset, for each k in `draw_numbers`.
 
         Unless the sampler is sequential, the dataset is reshuffled each time it runs out, with a seed that
         does not depend on the other datasets.

@@ -64,12 +64,12 @@ class AttentionOptions(NamedTuple):
 
     @property
     def kind(self) -> "AttentionOptions":
-        """The scale, window and softcap alone, for comparing the options of different layers."""
+        """These options with only the scale, sliding window and softcap kept, for comparing layers."""
         return AttentionOptions(self.scale, self.window, self.softcap)
 
 
 class AttentionLayer(NamedTuple):
-    """The shape and options of one of a model's attention layers, as the start-up check recorded them."""
+    """The shape and options of one attention layer, as recorded in a test forward pass at start-up."""
 
     query_heads: int
     kv_heads: int
@@ -147,7 +147,7 @@ def attention_forward(
     is_causal: bool | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
-    """Hand a layer's attention call to the forward pass's `AttentionFn`, with transformers' signature.
+    """The attention function that transformers calls. It delegates to the callable passed as `padless=`.
 
     Raises `Unsupported` for any argument that padless would otherwise silently ignore.
     """

@@ -24,7 +24,7 @@ AUTOGRAD_KEYS = "AutogradFunctionality", "AutogradOther", "AutogradNestedTensor"
 
 
 class _Graph(NamedTuple):
-    """The autograd graph that one call of the operator recorded, kept for the operator's backward pass."""
+    """The autograd graph of one eager function call in a compiled block, kept for the backward pass."""
 
     inputs: list[Tensor]  # those that need a gradient
     outputs: list[GradientEdge | None]
@@ -76,9 +76,10 @@ def _encode_call(*values: Any) -> str:
 
 @torch.library.custom_op("padless::call", mutates_args=())
 def _call(call: str, inputs: list[Tensor], like: list[Tensor]) -> list[Tensor]:
-    """Run, under autograd, the function that the JSON string `call` names.
+    """The custom operator's forward pass: run an ordinary Python function eagerly, under autograd.
 
-    Returns the function's outputs, and then a handle by which the backward pass finds the autograd graph.
+    `call` is a JSON string that names the function. Returns the function's outputs, and then a handle by
+    which the backward pass finds the autograd graph.
     """
     python_module, name, path, requires_grad, constants = json.loads(call)
     context, handle = current_context.get(), inputs[0].new_empty(1, dtype=torch.uint8)
@@ -100,7 +101,10 @@ def _call(call: str, inputs: list[Tensor], like: list[Tensor]) -> list[Tensor]:
 
 @torch.library.custom_op("padless::call_backward", mutates_args=())
 def _call_backward(handle: Tensor, gradients: list[Tensor], like: list[Tensor]) -> list[Tensor]:
-    """Backpropagate through the graph that `handle` stands for, and return its inputs' gradients."""
+    """The custom operator's backward pass: return the input gradients of an eagerly run function.
+
+    `handle` identifies the autograd graph that the forward pass recorded.
+    """
     inputs, outputs = _graphs.pop(handle.untyped_storage())
     wanted = [gradient for edge, gradient in zip(outputs, gradients) if edge]
     with _enable_autograd(False):

@@ -23,11 +23,14 @@ def run_passes(
     device: torch.device,
     output_fns: OutputFnFactory | None = None,
 ) -> Iterator[tuple[SeqIds, Tensor]]:
-    """Run the model on each planned microbatch, and yield `(seq_ids, outputs)` of the sequences it finishes.
+    """Run the model on each of a rank's microbatches, and yield sequence ids with their per-token outputs.
 
-    `outputs` is flat, with one value for each response token, even of a sequence that took several
-    microbatches. In an update, the caller must run backward on it before asking for more. A microbatch that
-    only fills the prefix cache, or is a dummy, yields nothing, and its backward pass is run here.
+    A long sequence may span several microbatches, and is yielded after the last of them. The outputs are one
+    flat tensor with a value, such as a log-prob, for each response token. In training, the caller must
+    backpropagate through them before it advances this generator.
+
+    Nothing is yielded for a microbatch that only fills the prefix cache, or that only keeps an idle rank in
+    step with FSDP. This function runs the backward pass of those itself.
     """
     store = PrefixStore()
     cached_outputs: _CachedOutputs = {}
@@ -62,9 +65,10 @@ def _split_by_sequence(microbatch: Microbatch, outputs: Tensor) -> dict[int, Ten
 
 
 def _join_outputs(microbatch: Microbatch, outputs: Tensor, cached_outputs: _CachedOutputs) -> Tensor:
-    """Return the complete outputs of the sequences that this microbatch finishes, concatenated.
+    """Concatenate the per-token outputs of the sequences whose loss is computed after this microbatch.
 
-    A sequence's outputs are those that earlier microbatches cached for it, followed by those in `outputs`.
+    A long sequence may span several microbatches. Its outputs from the earlier ones (`cached_outputs`) come
+    first, followed by its part of `outputs`.
     """
     if not any(microbatch.loss_seqs.values()):
         return outputs

@@ -1,4 +1,6 @@
-"""A KV cache for training: the keys, values and recurrent states of prefixes, with their gradients.
+"""A KV cache for training, in which gradients flow. It is not vLLM's prefix caching for generation.
+
+It holds the keys, values and recurrent-layer states of prefixes that several microbatches continue.
 
 A microbatch that computes a prefix runs twice. The first time, without gradients, it writes its tensors to
 the cache. The microbatches that read those tensors accumulate gradients on them. The second time, it
@@ -62,21 +64,24 @@ class PrefixCache:
     store: PrefixStore = field(default_factory=PrefixStore)
 
     def read(self, key: StateKey, requires_grad: bool, /) -> list[Tensor]:
-        """Return one layer's cached tensor for each prefix in `read_spans`. `key` names layer and tensor.
+        """Return one layer's keys, values or recurrent state for each prefix that this microbatch continues.
 
-        `requires_grad` must equal that of the same tensor in the current microbatch. Otherwise a frozen block
-        would run backward only on the ranks that read the cache, and FSDP would hang.
+        `key` says which layer and which of those tensors. `requires_grad` must equal that of the same tensor
+        in the current microbatch. Otherwise a frozen block would run backward only on the ranks that read the
+        cache, and FSDP would hang.
         """
         tensors = [self.store[span][key].tensor for span in self.read_spans]
         return tensors if requires_grad else [tensor.detach() for tensor in tensors]
 
     def write(self, key: StateKey, tensors: Iterable[Tensor], output: Tensor, /) -> Tensor:
-        """Cache one layer's `tensors`, one for each prefix in `write_spans`, and return `output`.
+        """Cache one layer's keys, values or recurrent states for later microbatches, and return `output`.
 
-        With gradients enabled, this is the prefix's second run, and nothing is cached. Instead, the backward
-        pass of the returned `output` gives `tensors` the gradients that their cached copies have collected.
-        So the layer must continue with that `output`. The gradients then arrive during its own backward pass,
-        while FSDP has its weights all-gathered.
+        `tensors` has one for each prefix that this microbatch computes, and `output` is the layer's output.
+
+        A prefix runs twice: first without gradients, to fill the cache, and then with them. The second time
+        nothing is cached. Instead, the backward pass of the returned `output` gives `tensors` the gradients
+        that their cached copies have collected. So the layer must continue with that `output`. The gradients
+        then arrive during its own backward pass, while FSDP has its weights all-gathered.
         """
         pairs = list(zip(self.write_spans, tensors, strict=True))
         if not torch.is_grad_enabled():
@@ -90,7 +95,11 @@ class PrefixCache:
 
 
 class _InjectGradients(torch.autograd.Function):
-    """The identity on `output`. Its backward also gives each of `tensors` its cached copy's gradient."""
+    """Backpropagates into a prefix the gradients that later microbatches left on its cached copy.
+
+    The forward pass returns `output` unchanged. The backward pass gives each of `tensors` (the prefix's keys,
+    values or recurrent states) the gradient of its copy.
+    """
 
     @staticmethod
     def forward(ctx: Any, output: Tensor, cached: list[CachedTensor], *tensors: Tensor) -> Tensor:

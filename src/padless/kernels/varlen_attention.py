@@ -46,11 +46,11 @@ class RowIndex:
         self._slice = slice(self._spans[0].start, self._spans[-1].stop) if is_contiguous else None
 
     def gather(self, tensor: Tensor) -> Tensor:
-        """Return the selected rows: a view if they are contiguous, and otherwise a copy."""
+        """Return the selected tokens of a `[tokens, heads, dim]` tensor: a view if adjacent, else a copy."""
         return tensor[self._slice] if self._slice else tensor.index_select(0, self._index)
 
     def write_back(self, tensor: Tensor, rows: Tensor) -> None:
-        """Make `tensor` reflect in-place changes to the `rows` that `gather` returned."""
+        """Copy `rows` back into `tensor`, after they were selected by `gather` and changed in place."""
         if not self._slice:
             tensor.index_copy_(0, self._index, rows)
 
@@ -108,7 +108,7 @@ class DuplicateRows:
             self._bags = [upload(x, device) for x in (is_bag.nonzero()[0], members, sizes.cumsum() - sizes)]
 
     def sum(self, grad: Tensor) -> Tensor:
-        """Sum the gradients of each row's copies: `[selected rows, dim]` to `[distinct rows, dim]`."""
+        """Sum the gradients of the copies of each token: `[selected tokens, dim]` to `[distinct, dim]`."""
         sums = grad.index_select(0, self._first_copies)
         if self._pairs:
             second_copies, is_pair = self._pairs
@@ -350,9 +350,9 @@ def _to_token_major(states: Tensor) -> Tensor:
 
 
 def _build_sources(kv: Sequence[Tensor], plan: VarlenPlan) -> list[list[Tensor]]:
-    """Concatenate the row's and the cached keys into the one or two tensors that the kernel calls read.
+    """Concatenate the packed row's keys and the cached prefixes' keys into FlashAttention's inputs.
 
-    Returns a list of those `[tokens, heads, dim]` tensors, and a matching list for the values.
+    Returns a list of one or two `[tokens, heads, dim]` key tensors, and a matching list for the values.
     """
     return [
         [concat([_to_token_major(x) for x in members], 0) for members in _group_by_source(tensors, plan)]
@@ -361,9 +361,10 @@ def _build_sources(kv: Sequence[Tensor], plan: VarlenPlan) -> list[list[Tensor]]
 
 
 def _group_by_source(tensors: Sequence[Tensor], plan: VarlenPlan) -> list[Sequence[Tensor]]:
-    """Group `[row tensor, *prefix-cache tensors]` by which of them are concatenated for the kernel.
+    """Split the keys (or values) into one or two lists, each to be concatenated into one kernel input.
 
-    That is all of them if `plan.single_source`. Otherwise the row's tensor stays apart from the cached ones.
+    `tensors` has the packed row's own tensor, and then one for each cached prefix. If `plan.single_source`,
+    they all form one list. Otherwise the row's tensor is one list, and the cached tensors are the other.
     """
     return [tensors] if plan.single_source or len(tensors) == 1 else [tensors[:1], tensors[1:]]
 

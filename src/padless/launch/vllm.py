@@ -205,7 +205,8 @@ def _server_command(
 ) -> ServerCommand:
     if not composed.generates:
         raise UserError(
-            "This recipe generates nothing, so it needs no vLLM server unless eval_only=true is set."
+            "This recipe generates nothing during training, so there is no vLLM server to start. Run it "
+            "without one. To generate from a language model for evaluation only, set eval_only=true."
         )
     model_config = load_config(composed.jobs[0].model)
     max_model_len = max(max_generation_length(cfg, model_config) for cfg in composed.jobs)

@@ -63,7 +63,8 @@ class Layout:
     def inputs(self, microbatch: Microbatch) -> ModelInputs:
         """Return the model's inputs for a microbatch.
 
-        They make the model output one value for each token in `microbatch.target_positions`, in that order.
+        Given these inputs, the model outputs one value, such as a log-prob, for each response token that the
+        microbatch predicts, in order of sequence id and then of position.
         """
         if not microbatch.slices:
             return self._dummy_inputs()
@@ -115,7 +116,7 @@ class Layout:
 
 
 def _add_segments(inputs: ModelInputs, microbatch: Microbatch) -> ModelInputs:
-    """Return `inputs` with each sequence's place in the packed row, and the prefix-cache reads and writes."""
+    """Add to `inputs` where each sequence lies in the packed row, and which prefixes to cache or reuse."""
     read_spans: dict[Hashable, range] = {}
     segments, end = {}, microbatch.num_tokens
     for part, (span, ancestors) in zip(microbatch.slices, microbatch.segments.values()):
@@ -141,7 +142,7 @@ def restore_rows(outputs: Tensor, batch: Batch, seq_ids: SeqIds) -> tuple[list[i
     """Scatter the flat outputs of some sequences into a left-padded `[n, R]` tensor, differentiably.
 
     `outputs` has one value for each response token of `seq_ids`. Returns the indices of the n batch rows that
-    those sequences belong to, and the tensor. R is `batch.width`.
+    those sequences belong to, and the tensor. R is `batch.width`, the length to which responses are padded.
     """
     if not seq_ids:
         raise ValueError("Cannot arrange outputs into rows, because `seq_ids` is empty.")
@@ -158,7 +159,10 @@ def restore_rows(outputs: Tensor, batch: Batch, seq_ids: SeqIds) -> tuple[list[i
 
 
 def check_column(name: str, column: Tensor, batch: Batch) -> None:
-    """Raise `ValueError` unless a tensor passed to `update` is `[len(batch)]` or `[len(batch), width]`."""
+    """Raise `ValueError` unless a tensor for the loss has one value per batch row or per response token.
+
+    Its shape must be `[len(batch)]` or `[len(batch), batch.width]`.
+    """
     if column.shape not in ((len(batch),), (len(batch), batch.width)):
         wanted = f"[N] or [N, R], here [{len(batch)}] or [{len(batch)}, {batch.width}]"
         raise ValueError(f"The tensor {name!r} must have shape {wanted}, not {list(column.shape)}.")

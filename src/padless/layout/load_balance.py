@@ -1,4 +1,7 @@
-"""Assigns sequences to ranks, so that loads are equal and sequences with a common prefix stay together."""
+"""Balances a batch's sequences over the data-parallel ranks. This is not MoE load balancing.
+
+The ranks should get equal work, and sequences with a common prefix should stay on one rank.
+"""
 
 import heapq
 from bisect import bisect_left, insort
@@ -112,10 +115,11 @@ def _flatten(units: Units) -> SeqIds:
 
 
 def _balance(groups: list[_GroupCost], world_size: int, swap_groups: bool) -> list[list[tuple[int, int]]]:
-    """Distribute groups of prefix-sharing sequences over ranks. Return each rank's `(group, member)`s.
+    """Distribute groups of sequences with a common prefix over the ranks, so that their loads are even.
 
     Each group, from the largest down, goes to the least loaded rank. With `swap_groups`, ranks then exchange
     groups. Last, single members of groups move from the most to the least loaded rank while that helps.
+    Returns, for each rank, the `(group index, member)` pairs that it got.
     """
     totals = [group.prefix + sum(group.members) for group in groups]
     groups_by_rank: list[list[int]] = [[] for _ in range(world_size)]

@@ -137,7 +137,7 @@ class Microbatch:
 
     @cached_property
     def cached_spans(self) -> dict[int, list[range]]:
-        """By sequence id, the spans of the packed row to cache, if a later microbatch continues it.
+        """For each sequence that a later microbatch continues, the spans of this packed row to cache.
 
         A span ends wherever two of those sequences diverge, so any two spans are equal or disjoint.
         """
@@ -201,8 +201,8 @@ class PlanLimits:
     def prefix_overhead(self) -> int:
         """The fixed cost, in tokens, of computing a prefix in a microbatch of its own and caching it.
 
-        It is capped at an eighth of `max_tokens`, on the assumption that `max_tokens` is large enough to make
-        a microbatch's fixed cost small.
+        This is the overhead of one more call of the model. It is capped at an eighth of the token budget,
+        `max_tokens`, since a budget is assumed to be large enough to make that overhead small.
         """
         overhead = GPU_PREFIX_OVERHEAD if self.sharing_costs else CPU_PREFIX_OVERHEAD
         return min(overhead, (self.max_tokens or 0) // 8)

@@ -52,13 +52,16 @@ def balance_passes(limits: PlanLimits, packers: list[Packer]) -> list[list[Pass]
 
 
 def is_better(limits: PlanLimits, by_rank: list[list[Pass]], than: list[list[Pass]]) -> bool:
-    """Return whether the schedule `by_rank` is faster than `than`, and needs no larger prefix cache."""
+    """Return whether one plan of an update is faster than another, and needs no larger prefix cache.
+
+    `by_rank` is the new plan and `than` the old one. Each lists every rank's calls of the model, in order.
+    """
     is_faster = _estimate_duration(limits, by_rank) < _estimate_duration(limits, than)
     return is_faster and _peak_cached_tokens(by_rank) <= _peak_cached_tokens(than)
 
 
 def _estimate_duration(limits: PlanLimits, by_rank: list[list[Pass]]) -> float:
-    """Estimate an update's duration in tokens, with every rank waiting for the slowest in each pass."""
+    """Estimate an update's duration, in units of one token's work, if ranks wait after each microbatch."""
     duration = 0.0
     for concurrent in zip(*by_rank):
         duration += PASS_COST + max(pass_.cost(limits) for pass_ in concurrent)
@@ -78,7 +81,10 @@ def _peak_cached_tokens(by_rank: list[list[Pass]]) -> int:
 
 
 class _RankWork:
-    """One rank's work: `pinned` microbatches, which run first and unchanged, and sequences to regroup."""
+    """One rank's work, as microbatches that must stay unchanged and sequences that may be regrouped.
+
+    The unchanged (`pinned`) microbatches run first.
+    """
 
     def __init__(self, limits: PlanLimits, packer: Packer) -> None:
         assert limits.max_tokens
@@ -105,10 +111,11 @@ class _RankWork:
         )
 
     def split(self, peak_costs: list[float]) -> list[tuple[int, SeqIds]]:
-        """Divide this rank's movable sequences into microbatches. Return each one's cost and sequence ids.
+        """Regroup this rank's sequences into new microbatches. Return each one's cost and sequence ids.
 
-        `peak_costs[i]` is the busiest rank's cost in pass i so far, so work up to that cost adds no time.
-        Work that does not fit under those costs goes to the cheapest passes.
+        All ranks run their i-th microbatch at the same time, and `peak_costs[i]` is the largest cost that any
+        rank has for it so far. Work up to that cost adds no time. Any further work goes to the microbatches
+        with the lowest `peak_costs`.
         """
         peak_costs = peak_costs[len(self.pinned_costs) :]
         remaining, count = float(self.splitter.total_cost(len(peak_costs))), len(peak_costs)

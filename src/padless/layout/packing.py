@@ -1,4 +1,8 @@
-"""Packs one rank's sequences into microbatches, greedily, within the token budget or a fixed size."""
+"""Packs one rank's sequences into microbatches, greedily.
+
+A microbatch holds up to `microbatch.max_tokens` tokens, or else a fixed number of sequences or preference
+pairs (`microbatch.size`).
+"""
 
 from collections.abc import Iterator
 from itertools import accumulate, chain, groupby, pairwise
@@ -21,7 +25,7 @@ from padless.layout.trie import PrefixTrie, split_into_subtrees
 
 
 class _Load(NamedTuple):
-    """The running totals of a microbatch that is being filled."""
+    """The size so far of a microbatch to which sequences are being added."""
 
     num_sequences: int = 0
     width: int = 0  # of a padded row
@@ -73,11 +77,14 @@ class Packer:
                 self.microbatches += map(self.build_microbatch, self._fill(list(self._cluster(unsplit))))
 
     def schedule(self, microbatches: list[Microbatch]) -> list[Pass]:
-        """Return the forward passes of these microbatches, and of the cached prefixes that they need."""
+        """Return the forward passes in order: these microbatches, and those that cache their prefixes."""
         return schedule_scoring(microbatches, self.prefix_planner.microbatches)
 
     def build_microbatch(self, seq_ids: SeqIds) -> Microbatch:
-        """Return a microbatch that computes the uncached tokens of these sequences, and then their loss."""
+        """Return one microbatch that holds these sequences, after which their loss can be computed.
+
+        It omits any leading tokens that an earlier microbatch computes and stores in the prefix cache.
+        """
         return self._assign_losses(self._lay_out(seq_ids), seq_ids)
 
     def partition_movable(self) -> tuple[list[Microbatch], list[SizedUnit]]:
@@ -111,7 +118,8 @@ class Packer:
     def _measure_units(self, units: list[SeqIds]) -> list[SizedUnit]:
         """Return each row or preference pair with its token count and estimated cost.
 
-        `units` must be sorted by their tokens (`PrefixTrie.order`), and all read the same cached prefixes.
+        `units` has the sequence ids of each. They must be in lexicographic order of their tokens, and must
+        all continue from the same prefixes in the prefix cache.
         """
 
         def size(spans: list[tuple[int, int]]) -> Size:
@@ -164,7 +172,10 @@ class Packer:
         return microbatch
 
     def _lay_out(self, seq_ids: SeqIds) -> Microbatch:
-        """Return a microbatch of these sequences' uncached tokens. It shares prefixes if that is cheaper."""
+        """Return a microbatch of these sequences, without the leading tokens that the prefix cache holds.
+
+        A prefix that several of them have in common is computed only once, if that is cheaper.
+        """
         slices, budget = self.prefix_planner.remaining_slices(seq_ids), self.limits.max_tokens
         if self._shares_prefixes and self._is_cheaper_unshared(seq_ids, slices):
             unshared = full_slices(self.batch, seq_ids, "packed")
@@ -206,7 +217,10 @@ class Packer:
             subtrees += [(child, depth) for child in reversed(split_into_subtrees(subtree, within))]
 
     def _fill(self, clusters: list[SeqIds]) -> list[SeqIds]:
-        """Return each microbatch's sequence ids, adding entire `clusters` (lists of ids) while they fit."""
+        """Fill microbatches one after another, and return the sequence ids in each.
+
+        Each of `clusters` is a list of sequence ids that must go into the same microbatch.
+        """
         microbatches: list[SeqIds] = []
         previous: SeqIds = []
         load = _Load()
@@ -220,7 +234,7 @@ class Packer:
         return microbatches
 
     def _added_load(self, cluster: SeqIds, after: SeqIds) -> _Load:
-        """Return the size that the sequences `cluster` add to a microbatch that ends with those in `after`.
+        """Return how much a microbatch grows if the sequences `cluster` follow its last sequences, `after`.
 
         It counts only the prefixes shared with `after`. So it is exact if sequences are sorted by their
         tokens, and otherwise an overestimate, which keeps the microbatch within the token budget.

@@ -14,8 +14,10 @@ from padless.layout.trie import PrefixTrie
 class PaddingStats:
     """The token counts of one or more updates, summed over all ranks. Add two with `+`.
 
-    They satisfy `real = computed - pad + shared + skipped`. `shared` counts the tokens saved by computing
-    common prefixes once, and `skipped` those of the rows that the recipe passed as `skip=`.
+    `real` is the sum of the sequences' lengths, and `computed` is the number of tokens that ran forward and
+    backward. `computed` is `real`, plus the padding (`pad`), minus the tokens saved by computing common
+    prefixes once, minus the tokens of the rows that the recipe left out with `update(..., skip=)`
+    (`skipped`).
     """
 
     real: int = 0  # the sum of the sequences' lengths

@@ -77,7 +77,7 @@ class Plan:
         return all(len(passes) <= 1 for passes in self.passes)
 
     def _balance_passes(self, units_by_rank: list[Units], packers: list[Packer]) -> None:
-        """Adopt microbatches of equal cost across ranks, if they beat the greedily packed ones.
+        """Switch to microbatches that cost the same on all ranks, if they beat the greedily packed ones.
 
         They must be faster, and need no larger prefix cache.
         """

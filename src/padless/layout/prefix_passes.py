@@ -62,9 +62,10 @@ class PrefixPlanner:
         return self._cached.get(seq_id, (0, ()))[0]
 
     def remaining_slices(self, seq_ids: SeqIds) -> list[SequenceSlice]:
-        """Return the uncached tokens of these sequences, arranged to share as many prefixes as possible.
+        """Return the part of each sequence that is not in the prefix cache, and so must still be computed.
 
-        A sequence that is cached in full is left out.
+        The parts are ordered so that common prefixes are adjacent. A sequence that is cached in full is left
+        out.
         """
         if not self._cached:
             return full_slices(self.batch, seq_ids, self.limits.layout)
@@ -137,8 +138,8 @@ class PrefixPlanner:
     def split_row(self, row: list[SequenceSlice], cache_last: bool = True) -> Microbatch:
         """Cut packed sequences into microbatches that fit the token budget, and return the last one.
 
-        All but the first are full. Each caches its results for the later ones. With `cache_last=False` the
-        last does not, so that the caller can compute a loss after it.
+        All but the first are full. Each stores its keys and values in the prefix cache, for the later ones to
+        attend to. With `cache_last=False` the last does not, so that the caller can compute a loss after it.
         """
         assert self.limits.max_tokens
         ends = range(count_new_tokens(row), 0, -self.limits.max_tokens)[::-1]
@@ -167,7 +168,10 @@ class PrefixPlanner:
             self._cached[part.seq_id] = part.stop, (microbatch,)
 
     def _count_passes(self, fork: _Fork, start: int) -> int:
-        """Estimate how many microbatches would each compute tokens `start:fork.depth`, if not cached."""
+        """Estimate how many microbatches would each recompute a shared prefix if it were not cached.
+
+        The prefix is the tokens `start:fork.depth`, where `fork` is the point at which its sequences diverge.
+        """
         prefix_length = fork.depth - start
         room = max(1, (self.limits.max_tokens or 0) - prefix_length)
         return min(fork.num_units, math.ceil((fork.num_tokens - prefix_length) / room))
@@ -226,7 +230,10 @@ def _find_main_path(
 
 
 def _spans_by_chunk(row: list[SequenceSlice], ends: range) -> Iterator[dict[int, range]]:
-    """For each sequence of a packed row that is cut at `ends`, yield `{chunk index: its tokens in it}`."""
+    """Cut a packed row into chunks at the positions `ends`, and tell which chunks hold each sequence.
+
+    For each sequence it yields `{chunk index: the sequence's tokens in that chunk}`.
+    """
     offset, spans = 0, dict[int, range]()  # `offset` counts along the row
     for part in row:
         spans = {  # the tokens that this slice shares with the previous one

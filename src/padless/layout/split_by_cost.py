@@ -138,7 +138,7 @@ class UnitSplitter:
         return taken, rest[:-1], stop
 
     def _find_plain_cut(self, queue: list[SizedUnit], target_cost: float) -> int:
-        """Return the length of the shortest head of `queue` that exceeds the target cost or token budget."""
+        """Return how many leading rows or pairs of `queue` it takes to exceed the target cost or budget."""
         cut = tokens = cost = 0
         while cut < len(queue) and cost <= target_cost and tokens <= self.budget:
             shared = queue[cut].shared if cut else ZERO
@@ -158,9 +158,10 @@ def _packed_size(units: list[SizedUnit]) -> Size:
 
 
 def _select_units(units: list[SizedUnit], mask: NDArray[np.bool_]) -> list[SizedUnit]:
-    """Return the rows or preference pairs that `mask` selects, with their `shared` prefixes updated.
+    """Return the rows or preference pairs that `mask` selects, with their common prefixes recomputed.
 
-    `shared` is the prefix in common with the previous item of the list, and that item may have been removed.
+    Each item's `shared` field is the prefix that it has in common with the item before it in the list. That
+    changes when the item before it is removed.
     """
     indices = mask.nonzero()[0].tolist()
     selected = [units[indices[0]]]

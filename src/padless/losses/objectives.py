@@ -1,4 +1,4 @@
-"""The built-in losses, for `Learner.update`.
+"""The built-in losses, which a recipe passes to a model's `update` method (`Learner.update`).
 
 Each takes the model's `[n rows, R response positions]` outputs for one microbatch, and the same rows of the
 tensors that the recipe passed to `update`. Bind any other argument, such as `cfg`, with `functools.partial`.

@@ -165,7 +165,8 @@ def _add_adapter(model: Any, name: str, config: Any, tensors: dict[str, Tensor])
     try:
         unexpected, missing = load_adapter_tensors(adapted, tensors)
     except KeyError as error:
-        raise UserError(f"The adapter {name} lacks {error.args[0].removeprefix(PREFIX)}.") from error
+        tensor = error.args[0].removeprefix(PREFIX)
+        raise UserError(f"The weights file of the adapter {name} lacks the tensor {tensor}.") from error
     if unmatched := [key for key in (*unexpected, *missing) if ".lora_" in key]:
         raise UserError(
             f"The adapter {name} does not fit its base model: the LoRA tensor {unmatched[0]} is missing from "

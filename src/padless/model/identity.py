@@ -1,4 +1,6 @@
-"""Identifies a model by its content, so that a resume or an export never uses other weights unnoticed.
+"""Fingerprints a model's weights and config. "Identity" means which model it is, not an identity layer.
+
+This keeps a resume or an export from using other weights unnoticed.
 
 A `ModelIdentity` is a JSON dict, stored in `run.json` and in checkpoints. It says where the model is
 (`name_or_path`, `revision`) and what it holds (digests of its `weights` and `config`). An adapter's identity

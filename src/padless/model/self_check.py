@@ -1,6 +1,8 @@
-"""The start-up check that packing and fast kernels reproduce the unmodified model's outputs.
+"""Compares the model's outputs under packing and fast kernels with those of the unmodified model.
 
-It runs on the run's real weights, in fp32.
+This check runs at start-up, on the run's real weights, in fp32. It is not `padless selftest`. Nor does it
+check config settings, as `model/validation.py` does, or decide which checks to run, as
+`run/startup_checks.py` does.
 """
 
 from typing import Any

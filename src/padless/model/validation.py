@@ -1,4 +1,7 @@
-"""Refuses model settings that cannot work, before any weights are loaded."""
+"""Refuses model settings that cannot work, before any weights are loaded. It runs no validation set.
+
+It never runs the model either: `model/self_check.py` checks the model's outputs.
+"""
 
 import shlex
 from pathlib import Path

@@ -1,4 +1,8 @@
-"""Scores a rollout on the ranks that ran its episodes, and computes its metrics and logged samples."""
+"""Computes the rewards of a rollout's episodes, its metrics, and the samples to log.
+
+An episode is scored on the rank that generated it. But if a reward function takes a batch, as in TRL, all
+episodes of a prompt are scored together, on the rank of the first one.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace

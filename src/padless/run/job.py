@@ -1,4 +1,7 @@
-"""The part of a run that needs no weights: config, tokenizer, tokenised data, sampler and length limits."""
+"""`Job`, the part of a run that needs no model weights. It is not a Slurm or Hydra job.
+
+It holds the config, the tokenizer, the tokenised data, the sampler and the length limits.
+"""
 
 from collections import Counter
 from dataclasses import dataclass, replace

@@ -49,7 +49,7 @@ COMPILED = "compiled blocks"
 
 
 class Models:
-    """A run's models, each as a `Learner`. The policy loads at once, and the others when a recipe asks.
+    """A run's models, each in a `Learner` (model wrapper). The policy loads at once, the others on demand.
 
     With `generates`, the fast decoding code is checked while the policy loads. A later check would have to
     load the model again.
@@ -275,7 +275,7 @@ class Models:
         return token_ids if add_token_rows(model, token_ids) else []
 
     def _build_trained(self, module: S, lr: float) -> Learner:
-        """Wrap a module as a `Learner` with an optimizer. Under `eval_only`, freeze it instead."""
+        """Wrap a module and a new optimizer in a `Learner`, which trains it. Under `eval_only`, freeze it."""
         if not self._trains:
             return self._add_learner(self._parallelize(module.requires_grad_(False)))
         if self.cfg.train.gradient_checkpointing:

@@ -1,4 +1,8 @@
-"""Generating and scoring a run's rollouts, with the local engine or on vLLM servers."""
+"""Connects a run to its inference engine and rewards. The episodes themselves are run by `rollout/`.
+
+This module builds the episode generators on the local engine or on vLLM servers, and uses them to generate
+and score each step's episodes.
+"""
 
 import hashlib
 from collections import Counter

@@ -55,7 +55,10 @@ class Run:
 
     @property
     def generator(self) -> RolloutGenerator:
-        """Generates episodes for any examples: `run.generator.generate(examples, step.key)`."""
+        """The object that generates episodes for any list of examples.
+
+        Call it as `run.generator.generate(examples, step.key)`, where `step.key` is the step's random seed.
+        """
         return self.rollouts.generator
 
     def steps(

@@ -1,4 +1,8 @@
-"""Runs the start-up checks that choose a model's kernels, padding mode and decoding implementation."""
+"""Chooses a model's kernels, padding mode and decoding implementation, by running the start-up checks.
+
+The checks themselves are elsewhere, such as in `model/self_check.py`. Config settings are checked earlier, by
+`model/validation.py`.
+"""
 
 from dataclasses import dataclass, replace
 

@@ -179,7 +179,10 @@ def _check_scoring_matches_training(prepare: Prepare) -> Measurements:
 
 
 def _check_start_up(prepare: Prepare, expected: set[str]) -> Measurements:
-    """Check that a run's start-up would reject no optimised kernel or layout besides the `expected` ones."""
+    """Check that this machine supports every optimised kernel and padding mode that a run would try.
+
+    `expected` names those that are allowed to be rejected.
+    """
     prepared = prepare()
     expected = expected | {KERNEL_PACKAGES}  # those packages are optional
     if prepared.weights.dtype != torch.bfloat16:

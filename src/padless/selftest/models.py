@@ -84,7 +84,7 @@ class PreparedModel:
             raise
 
     def learner(self, planner: Planner) -> Learner:
-        """Return a learner whose updates leave the weights unchanged.
+        """Wrap the model in a `Learner` (which scores and trains it) whose updates change no weight.
 
         Its learning rate and beta1 are 0, so after an update Adam's first moment is the gradient.
         """

@@ -187,10 +187,10 @@ def _trained_sequences(recipe: str, tokenizer: Any, sampled: Path) -> tuple[list
 def _expected_moments(
     recipe: str, sequences: list[Sequence], rewards: list[float], checkpoint: Tensors, model: Any
 ) -> Tensors:
-    """Return the reference implementation's gradients, named as the checkpoint names Adam's `exp_avg`.
+    """Return the values that Adam's `exp_avg` should have in the checkpoint after one step, by tensor name.
 
-    The run has beta1 = 0, so the two must be equal. In the first step the policy equals its reference model,
-    and nothing is clipped.
+    The run has beta1 = 0, so `exp_avg` is just the gradient, which is computed here with the reference
+    implementation. In the first step the policy equals its reference model, and nothing is clipped.
     """
     expected = {}
     if recipe == "sft":

@@ -1,4 +1,4 @@
-"""The worker: a subprocess in which users' reward functions and environments run.
+"""The worker: a subprocess that runs users' reward functions and environments. It is not a GPU worker.
 
 A separate process lets the trainer enforce timeouts, survive a crash in user code, and go on generating while
 that code runs. `client.py` is the trainer's side, and `server.py` the worker's. Every module but the client

@@ -1,4 +1,7 @@
-"""The trainer's side of the subprocess that runs user code: starting it, sending calls, and timeouts."""
+"""The trainer's side of the subprocess that runs users' reward functions and environments.
+
+It starts the subprocess, asks it to call those functions and methods, and enforces their timeouts.
+"""
 
 import codecs
 import math
@@ -126,7 +129,7 @@ def _read_proc_bytes(pid: int, file: str, field: str) -> int:
 
 
 class CallFailed(Exception):
-    """A call of user code in the subprocess failed. Unless a subclass applies, the function raised."""
+    """A user's reward function or environment method failed: it raised, unless a subclass says otherwise."""
 
     def __init__(self, info: ErrorInfo) -> None:
         super().__init__(info.trace or info.reason)
@@ -136,11 +139,14 @@ class CallFailed(Exception):
 
 
 class CallTimedOut(CallFailed):
-    """The call ran for longer than its timeout."""
+    """A user's reward function or environment method ran for longer than its timeout."""
 
 
 class WorkerEnded(CallFailed):
-    """The call failed because the subprocess has exited, is stuck, or was told to drop all its calls."""
+    """A reward function or environment method gave no result, because of the subprocess that runs it.
+
+    The subprocess has exited, is stuck, or was told to stop all user code.
+    """
 
 
 @dataclass
@@ -160,7 +166,7 @@ class _PendingCall:
 
 
 class Worker:
-    """A subprocess that runs users' rewards and environments, and the client that sends it calls.
+    """A subprocess that runs users' reward functions and environments, and the client that talks to it.
 
     Three background threads write requests, read results and check timeouts, so no caller blocks on the pipe.
     """
@@ -206,10 +212,12 @@ class Worker:
         num_calls: int = 1,
         wait_for_interrupt: bool = False,
     ) -> list[Future[Any]]:
-        """Send a request of `num_calls` calls, and return a future for each. `name` is for error messages.
+        """Ask the subprocess to run user code `num_calls` times, and return a future for each result.
 
-        A call's timeout runs from when the subprocess starts it. With `wait_for_interrupt`, a call that times
-        out fails only once it has really stopped, so that its environment object can take another call.
+        The code is a reward function or an environment method, and `name` names it in error messages. Each
+        timeout runs from when the subprocess starts the function. With `wait_for_interrupt`, a method that
+        times out fails only once it has really stopped, so that its environment object is free to run
+        another.
         """
         calls = [_PendingCall(name, timeout or math.inf, wait_for_interrupt) for _ in range(num_calls)]
         with self._lock:
@@ -226,7 +234,7 @@ class Worker:
         return [call.future for call in calls]
 
     def abandon(self) -> None:
-        """Fail all pending futures, and have the subprocess stop its calls and close all environments."""
+        """Fail all pending futures, and have the subprocess stop user code and close all environments."""
         self._fail_all("the run is stopping")
         self._notify("abandon")
 
@@ -247,9 +255,10 @@ class Worker:
             self._process.end(kill)
 
     def _notify(self, *request: Any) -> None:
-        """Send a request that expects no answer.
+        """Send the subprocess a request that expects no answer.
 
-        This takes no lock: the garbage collector may call `close`, and so this, while the lock is held.
+        This method takes no lock, to avoid a deadlock: `close` uses it, and the garbage collector may run
+        `close` on a thread that already holds the lock.
         """
         if not self.has_ended:
             self._outbox.put((None, *request))
@@ -288,7 +297,7 @@ class Worker:
             call.resolve(content)
 
     def _watch(self) -> None:
-        """Check timeouts until the subprocess ends, and then fail the calls that are still pending."""
+        """Enforce the timeouts of user code until the subprocess ends, and then fail all pending futures."""
         while self._end_reason is None:
             exit_status, before = self._process.status(), time.monotonic()
             time.sleep(TICK_SECONDS)  # if the worker has exited, its last events are read meanwhile

@@ -15,7 +15,7 @@ from padless.worker.protocol import EnvInterface, ToolSpec, describe_parameters
 
 
 class InvalidEnvironment(Exception):
-    """The user's file defines no usable environment. The message continues a sentence after its path."""
+    """The user's file defines no usable environment. The trainer puts the file's path before the message."""
 
 
 class EnvDefinition:

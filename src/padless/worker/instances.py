@@ -124,7 +124,7 @@ class InstanceRunner:
             threading.Thread(target=work, daemon=True).start()
 
     def interrupt(self, call_id: int) -> None:
-        """Interrupt a call that has timed out, and stop waiting for it after `UNWIND_SECONDS`."""
+        """Interrupt a timed-out environment method or tool. Give up on it after `UNWIND_SECONDS`."""
         call = self._calls.get(call_id)
         if not call:
             return
@@ -139,7 +139,7 @@ class InstanceRunner:
             self._loop.call_later(UNWIND_SECONDS, abandon)
 
     def close_all(self) -> None:
-        """Interrupt the running calls, and then start `close` on every environment object."""
+        """Interrupt all running environment methods and tools, and then start each environment's `close`."""
         calls = [call for call in list(self._calls.values()) if call.kind != "close"]
         # Let running `reset` calls finish first: one may have opened a resource and not yet stored it for
         # `close`.
@@ -192,7 +192,7 @@ class InstanceRunner:
             CURRENT_EPISODE.reset(token)
 
     async def _run_async(self, call: _RunningCall, awaitable: Awaitable[Any] | None = None) -> None:
-        """Run an async method, or await the `awaitable` that a synchronous method has returned."""
+        """Run an environment's async method, or await the `awaitable` that a synchronous one has returned."""
         self._report_start(call)
         CURRENT_EPISODE.set(call.instance)  # each task has its own copy of the variable
         try:
@@ -232,7 +232,10 @@ class InstanceRunner:
             call.start_time = time.monotonic()
 
     def _report_end(self, call: _RunningCall, result: Any = None, error: BaseException | None = None) -> None:
-        """Send the call's result or error to the trainer. After `close`, first free the user's object."""
+        """Send the result or error of an environment method or tool to the trainer.
+
+        If the method was `close`, the environment object is freed first.
+        """
         seconds, instance = time.monotonic() - call.start_time, call.instance
         content: Any
         if error:
@@ -258,9 +261,10 @@ class InstanceRunner:
             finish()
 
     def _abandon(self, call_id: int) -> None:
-        """Give up on a call that ignored its interruption: it is in compiled code, or caught the exception.
+        """Stop waiting for an environment method that timed out and then ignored being interrupted.
 
-        The call is left running on its thread, and the environment object's next call gets a new thread.
+        It may be in compiled code, or have caught the exception. It is left running on its thread, and the
+        environment object's next method gets a new thread.
         """
         if call := self._calls.pop(call_id, None):
             if not call.interrupter.is_awaiting:

@@ -1,8 +1,9 @@
 """The messages between the trainer and the worker, the subprocess that runs rewards and environments.
 
-A request is `(call_id, name of a WorkerServer method, *arguments)`. A request that makes several calls gives
-them consecutive ids from `call_id` on. For each call the worker sends `(event, call_id, content)`: first the
-event `started`, and then one of `returned`, `failed` and `stopped`.
+A *call* is one run of a user's reward function or environment method. A request is `(call_id, name of a
+WorkerServer method, *arguments)`. A request that makes several calls gives them consecutive ids from
+`call_id` on. For each call the worker sends `(event, call_id, content)`: first the event `started`, and then
+one of `returned`, `failed` and `stopped`.
 
 The trainer never imports users' files, so it could not unpickle an instance of one of their classes. Whatever
 user code defines or returns is therefore converted to built-in types of bounded size.
@@ -81,7 +82,7 @@ class InstanceSettings(NamedTuple):
 
 
 class ErrorInfo(NamedTuple):
-    """A picklable description of why a call failed."""
+    """A picklable description of why a user's reward function or environment method failed."""
 
     reason: str  # the exception's type and message, and the line in the user's file
     trace: str = ""
@@ -108,11 +109,14 @@ class EnvInterface(NamedTuple):
 
 
 class FailureReported(Exception):
-    """Raised in place of an exception that has already been sent to the trainer, to end the call."""
+    """Raised in place of an exception from user code, once that exception has been sent to the trainer."""
 
 
 class CallReporter:
-    """Tells the trainer when each call starts, returns or fails. It is thread-safe."""
+    """Tells the trainer when a user's reward function or environment method starts, returns or fails.
+
+    It is thread-safe.
+    """
 
     def __init__(self, channel: Connection) -> None:
         self._channel = channel

@@ -43,7 +43,8 @@ class WorkerServer:
     """Serves the trainer's requests. Each names a public method, called on the thread that reads the pipe.
 
     Imports and reward functions are passed on to the main thread, the only one that may install signal
-    handlers. A method's first argument is the request's call id, or None if the trainer expects no answer.
+    handlers. A method's first argument is the id under which the trainer awaits its answer, or None if the
+    trainer expects none.
     """
 
     def __init__(self, channel: Connection, gpu: int | None) -> None:
@@ -101,7 +102,7 @@ class WorkerServer:
         concurrency: int,
         rng_states: dict[str, Any],
     ) -> None:
-        """Call a function of a loaded file once for each of `calls`, and stop at the first that fails.
+        """Run a user's reward function once for each set of arguments in `calls`. Stop at the first failure.
 
         An async function runs up to `concurrency` calls at a time.
         """
@@ -126,18 +127,21 @@ class WorkerServer:
             self._instances.call(call_id, *request)
 
     def interrupt(self, _: None, call_id: int) -> None:
-        """Interrupt an environment's call that has timed out."""
+        """Interrupt an environment method or tool that has timed out."""
         if self._runner is not None:
             self._runner.interrupt(call_id)
 
     def abandon(self, _: None = None) -> None:
-        """Interrupt all running calls, and start `close` on all environment objects."""
+        """Interrupt the running reward function and environment methods, and start closing all environments.
+
+        It does nothing if no environment is loaded.
+        """
         if self._runner is not None:
             self._reward_interrupter.interrupt()  # the reward may occupy a thread that `close` needs
             self._runner.close_all()
 
     def wait_until_closed(self, call_id: int | None, seconds: float) -> None:
-        """Answer the trainer once all running `close` methods have finished, or after `seconds`."""
+        """Answer the trainer once every environment's `close` method has finished, or after `seconds`."""
         if self._runner is not None:
             self._runner.wait_until_closed(seconds)
         if call_id is not None:
@@ -165,7 +169,7 @@ class WorkerServer:
             os._exit(1)
 
     def _interruptible(self) -> AbstractContextManager[None]:
-        """Return a context manager within which `abandon` can interrupt a reward function's call."""
+        """Return a context manager within which another thread can interrupt the running reward function."""
         self._reward_interrupter = CallInterrupter()
         return self._reward_interrupter.sync_scope()
 

@@ -1,4 +1,4 @@
-"""The threads and the event loop on which user code runs, and how to interrupt a call that has timed out.
+"""The threads and the event loop on which users' rewards and environments run, and how to interrupt them.
 
 asyncio is imported inside functions, so that a worker with only synchronous functions starts faster.
 """
@@ -18,7 +18,7 @@ WAKE_SIGNAL = signal.SIGURG  # ignored by default, so it cannot harm a child pro
 
 
 class Interrupted(BaseException):
-    """Raised inside a call to stop it, when it has timed out or the run is ending."""
+    """Raised inside a user's function to stop it, when it has timed out or the run is ending."""
 
 
 class NeedsMainThread(BaseException):
@@ -121,7 +121,10 @@ class EventLoop:
 
 
 class CallInterrupter:
-    """Lets another thread stop one call. Wrap the call in `sync_scope` or `async_scope`."""
+    """Lets another thread stop a running reward function or environment method.
+
+    Run that function inside `sync_scope` or `async_scope`.
+    """
 
     def __init__(self) -> None:
         self.interrupted = False
@@ -162,10 +165,10 @@ class CallInterrupter:
         return self._task is not None
 
     def interrupt(self) -> bool:
-        """Stop the call, by raising `Interrupted` in its thread or cancelling its task. Repeats do nothing.
+        """Stop the user's function, by raising `Interrupted` in its thread or cancelling its asyncio task.
 
-        Return True if the call is on a thread other than the main one. The caller can then leave that thread
-        behind if the call does not stop.
+        Calling this again does nothing. Return True if the function runs on a thread other than the main one.
+        The caller can then leave that thread behind if the function does not stop.
         """
         with self._lock:
             if self.interrupted:

@@ -115,7 +115,7 @@ def test_an_adapter_that_adds_tokens_without_head_rows_is_refused(tmp_path):
     ("change", "message"),
     [
         (lambda key, t: {key.replace("layers.1", "layers.7"): t}, "4 tensors .* match nothing .*layers.7"),
-        (lambda key, t: {} if "layers.1" in key else {key: t}, "lacks model.layers.1"),
+        (lambda key, t: {} if "layers.1" in key else {key: t}, "lacks the tensor model.layers.1"),
         (lambda key, t: {key: t[:1].clone()}, "does not fit its base: .*size mismatch"),
     ],
 )

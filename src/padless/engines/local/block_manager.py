@@ -101,7 +101,7 @@ class BlockManager:
         return max(0, -(-(length - table.capacity) // self.block_size))
 
     def acquire(self, table: BlockTable) -> None:
-        """Protect a block table's blocks from eviction, and reserve the unfilled slots of its last block."""
+        """Protect a sequence's KV-cache blocks from eviction, and reserve the free room in its last block."""
         for block in table.blocks:
             block.ref_count += 1
             self._evictable.pop(block, None)

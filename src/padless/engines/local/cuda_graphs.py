@@ -71,8 +71,8 @@ class CudaGraphRunner:
     def replay(self, shape: DecodeShape, step: StepFn, inputs: Tensor) -> Tensor:
         """Replay the CUDA graph of `step` for `shape`, capturing it on first use, and return the logits.
 
-        `inputs` starts with a flag for each request in the batch. Where the flag is 0, the request's
-        recurrent state does not change. The logits are `[rows, vocabulary]`.
+        The first of `inputs` has a flag for each request in the batch. In a model with recurrent layers, a
+        flag of 0 leaves that request's recurrent state unchanged. The logits are `[rows, vocabulary]`.
         """
 
         def into_output(inputs: Tensor) -> Tensor:

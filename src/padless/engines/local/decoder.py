@@ -109,7 +109,7 @@ class PlainDecoder:
         return output.logits[:, -1].float()
 
     def _select(self, rows: Tensor) -> None:
-        """Keep, reorder or repeat rows of the inputs and the cache."""
+        """Keep, reorder or repeat the batch's sequences, in the input tensors and in transformers' cache."""
         self._ids, self._mask = self._ids[rows], self._mask[rows]
         for cache in self._cache.values():
             cache.reorder_cache(rows)

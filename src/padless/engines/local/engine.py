@@ -61,7 +61,8 @@ class DecoderCache:
     def offer(self, decoder: Decoder | None, refresh_count: int) -> None:
         """Keep a `FastDecoder` for the next rollout, if it fits in GPU memory beside training.
 
-        `refresh_count` is the number of times that the weights have changed.
+        `refresh_count` is how often the engine has been told of new weights. It shows whether an optimizer
+        step has run yet, before which training's peak memory is unknown.
         """
         if not (isinstance(decoder, FastDecoder) and decoder.graphs):
             return

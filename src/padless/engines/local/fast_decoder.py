@@ -52,7 +52,7 @@ def default_block_size(device: torch.device, flash: bool) -> int:
 
 
 class PrefillPass(NamedTuple):
-    """The attention function and, for a model with recurrent layers, the recurrence of one prefill."""
+    """One forward pass of prefill: the functions that run its attention layers and any recurrent layers."""
 
     attention: PrefillAttention
     recurrence: RecurrenceFn | None

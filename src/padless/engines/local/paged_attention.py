@@ -38,7 +38,7 @@ class BlockReads(NamedTuple):
 
     @property
     def min_shape(self) -> "DecodeShape":
-        """The batch size and the most blocks that one request reads, without any padding."""
+        """The decode step's unpadded shape: its batch size, and the most KV blocks of any request."""
         widths = np.bincount(self.rows)
         return DecodeShape(len(widths), int(widths.max()))
 
@@ -173,7 +173,7 @@ def _occurrence_indices(values: IntArray) -> IntArray:
 class PagedAttention:
     """Paged attention for one decode step. Build it once, and call it for every layer.
 
-    Write a layer's new keys and values through `slot_mapping` before the call.
+    Before calling it, store the layer's new keys and values in the KV cache with `slot_mapping.write`.
     """
 
     def __init__(self, shape: DecodeShape, metadata: Tensor, positions: Tensor) -> None:  # positions: [rows]
@@ -230,7 +230,10 @@ class MatmulBackend:
         self._row_shape = rows, query_heads, width * block_size
 
         def by_tier(inner: int, dtype: torch.dtype) -> tuple[Tensor, list[Tensor]]:
-            """Return a buffer `[block reads * query heads, inner]`, and a view of it for each matmul."""
+            """Allocate a buffer with `inner` values per query head for each KV block that a request reads.
+
+            Returns the buffer, and the part of it that each batched matmul writes.
+            """
             buffer = step.visible.new_zeros(count, inner, dtype=dtype)  # the spare pair stays zero
             parts = buffer.split([*(t.blocks * t.max_readers * query_heads for t in tiers), query_heads])
             return buffer, [part.view(tier.blocks * heads, -1, inner) for tier, part in zip(tiers, parts)]

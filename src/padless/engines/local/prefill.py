@@ -23,7 +23,8 @@ PASS_KEYS = 16 * PASS_TOKENS  # some kernels copy a cached prefix for each promp
 class PrefillChunk(NamedTuple):
     """Consecutive tokens of one sequence to prefill.
 
-    In a model with recurrent layers, a chunk may have no tokens, and then only copies a cached state.
+    In a model with recurrent layers, a chunk may have no tokens. It then only copies those layers' cached
+    state to its request.
     """
 
     block_table: BlockTable
@@ -35,7 +36,7 @@ class PrefillChunk(NamedTuple):
     def split(self, max_tokens: int) -> Iterator["PrefillChunk"]:
         """Split this chunk into chunks of at most `max_tokens`.
 
-        Each leaves its recurrent state in the request's slot of the state cache, where the next one reads it.
+        In a model with recurrent layers, each chunk saves those layers' state for the next one to start from.
         """
         block_table, start, tokens, source, targets = self
         for first in range(0, max(1, len(tokens)), max_tokens):
@@ -68,8 +69,9 @@ def split_into_passes(chunks: list[PrefillChunk], device: torch.device) -> Itera
 class PrefillAttention:
     """Attention for one prefill forward pass. Build it once, and call it for every layer.
 
-    It runs the training kernel on a packed row of the new tokens, followed by one copy of each cached prefix.
-    Write a layer's new keys and values through `slot_mapping` before the call.
+    It uses the same attention kernel as training does. The keys are the new tokens of all prompts, end to
+    end, followed by one copy of each cached prefix. Before calling it, store the layer's new keys and values
+    in the KV cache with `slot_mapping.write`.
     """
 
     def __init__(
@@ -116,5 +118,5 @@ def _new_tokens(chunk: PrefillChunk, block_size: int) -> IntArray:  # [3, tokens
 
 
 def _slots(spans: Iterable[tuple[KVCacheBlock, int]], block_size: int) -> IntArray:
-    """Return the KV-cache slots of the first `count` tokens of each block."""
+    """Return the KV-cache index of each token in `spans`, which are (block, number of its tokens) pairs."""
     return np.concatenate([block.index * block_size + np.arange(count) for block, count in spans])

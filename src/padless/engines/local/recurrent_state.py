@@ -36,7 +36,7 @@ MIN_SNAPSHOTS = 2  # for a prefix that groups share, and for one group's prompt
 
 
 def bytes_per_slot(layers: Iterable[RecurrentLayer], dtype: torch.dtype) -> int:
-    """Return the bytes that one sequence's recurrent state needs, over all layers."""
+    """Return the bytes needed to store one sequence's state in all of the model's recurrent layers."""
     return sum(math.prod(layer.state_shape) * layer.state_dtype(dtype).itemsize for layer in layers)
 
 
@@ -58,7 +58,7 @@ def split_state_slots(slots: int, rows: int, workload: Workload) -> tuple[int, i
 
 
 class StateCache:
-    """The recurrent states of all layers. Each slot holds the state of one sequence.
+    """Stores the states of a model's recurrent layers during generation, in one slot for each sequence.
 
     Slots start uninitialised, so on a CPU an unused one costs nothing.
     """
@@ -77,7 +77,7 @@ class StateCache:
         self.nbytes = sum(stack.nbytes for stack in self._stacks)
 
     def copy(self, source: int | None, target: int) -> None:
-        """Copy one slot's state to another. A `source` of None is the zero state of a sequence's start."""
+        """Copy a sequence's recurrent states to another cache slot. If `source` is None, write zeros."""
         for stack in self._stacks:
             stack[:, target] = 0 if source is None else stack[:, source]
 
@@ -86,12 +86,12 @@ SnapshotKey = tuple[KVCacheBlock, int]  # the block of the last token, and the s
 
 
 class StateManager:
-    """Assigns the slots of a `StateCache` to running requests and to snapshots (saved states of prefixes).
+    """Decides which slot of the recurrent-state cache each running request and each saved prefix uses.
 
-    The request in row `n` of the batch has slot `n`, so a decode step updates its state in place. The
-    snapshots have the slots after those. This class only plans. The caller must make the copies from
-    `take_copies` first, and then run the prefill chunks in order, since a chunk may read or overwrite a slot
-    that an earlier one wrote.
+    The request in row `n` of the batch has slot `n`, so a decode step updates its state in place. The saved
+    states of prefixes ("snapshots") have the slots after those. This class only plans. The caller must first
+    make the copies that `take_copies` returns, and then run the prefill chunks in order, since a chunk may
+    read or overwrite a slot that an earlier one wrote.
     """
 
     def __init__(self, rows: int, snapshots: int, multi_turn: bool) -> None:
@@ -101,9 +101,10 @@ class StateManager:
         self._snapshots = OrderedDict[SnapshotKey, int]()  # the least recently used comes first
 
     def assign_rows(self, running: list[BlockTable]) -> None:
-        """Give the `running` sequences the state slots 0 to n - 1, and queue the copies that this needs.
+        """Put the n `running` sequences in the slots 0 to n - 1 of the recurrent-state cache.
 
         A sequence keeps its slot if it can. New sequences, and those with a slot of n or more, fill the gaps.
+        The states themselves move only when the caller makes the copies that `take_copies` returns.
         """
         staying, old_slots = set(running), {table: slot for slot, table in enumerate(self.rows)}
         unassigned = [table for table in running if old_slots.get(table, len(running)) >= len(running)]
@@ -124,17 +125,18 @@ class StateManager:
             self._copies.append((self.rows.index(table), target))
 
     def take_copies(self) -> list[tuple[int, int]]:
-        """Return the pending (source slot, target slot) copies, and forget them."""
+        """Return and clear the queue of recurrent states to copy between cache slots, as (from, to) pairs."""
         copies, self._copies = self._copies, []
         return copies
 
     def plan_prefill(
         self, admitted: Mapping[BlockTable, list[int]], forks: list[SnapshotKey]
     ) -> list[PrefillChunk]:
-        """Return the chunks that prefill each new request, starting from its latest saved prefix state.
+        """Return the chunks of tokens to prefill for new requests, in a model with recurrent layers.
 
-        `forks` are the positions at which requests diverge from each other. The recurrent state is saved at
-        each of them, for other requests to start from.
+        Each request starts from the longest of its prefixes whose recurrent state is cached. `forks` are the
+        positions at which requests diverge from each other. The state is saved at each of them, for other
+        requests to start from.
         """
         row_slots = {table: slot for slot, table in enumerate(self.rows)}
         wanted = defaultdict[KVCacheBlock, set[int]](set)
@@ -164,7 +166,10 @@ class StateManager:
         return chunks
 
     def _snapshot_slot(self, key: SnapshotKey) -> int:
-        """Return the slot in which to save a prefix's state, evicting the least recently used if needed."""
+        """Return the cache slot in which to save the recurrent layers' state after a prefix.
+
+        If no slot is free, the least recently used saved state is evicted.
+        """
         if key in self._snapshots:
             slot = self._snapshots.pop(key)
         elif len(self._snapshots) < len(self._slots):
@@ -183,7 +188,10 @@ def snapshot_key(table: BlockTable, length: int) -> SnapshotKey:
 
 
 def _keys_along(table: BlockTable, lengths: Mapping[KVCacheBlock, set[int]]) -> Iterator[SnapshotKey]:
-    """Yield, in order, each (KV-cache block, prefix length) in `lengths` that this sequence has."""
+    """Yield the keys of the recurrent states that may be cached for this sequence's prefixes, in order.
+
+    A key is (KV-cache block, prefix length). `lengths` has the prefix lengths to consider for each block.
+    """
     for block, count in table.spans(table.length):
         for length in sorted(lengths.get(block, ())):
             if length <= block.start + count:
@@ -201,7 +209,7 @@ class StepRecurrence:
     active: Tensor | None  # [rows], bool: an inactive row's state is unchanged, and its output is junk
 
     def __call__(self, slot: StateKey, recurrence: Recurrence, inputs: RecurrenceInputs) -> Tensor:
-        """Run one layer's recurrence. The inputs and the output are `[1, rows, ...]`."""
+        """Advance one recurrent layer by a token for each request. Inputs and output are `[1, rows, ...]`."""
         inputs = tuple(tensor.transpose(0, 1) for tensor in inputs)  # [rows, 1, ...]
         state, before = self.states.layers[slot][: len(inputs[0])], None
         if self.active is not None:
@@ -255,7 +263,10 @@ def prefill_recurrence(
 
 @dataclass(frozen=True, kw_only=True)
 class _StateSlots(PrefixCache):
-    """Adapts a `StateCache` to the `PrefixCache` interface, so that prefill can reuse the training code."""
+    """Gives generation's cache of recurrent states the `read` and `write` of training's `PrefixCache`.
+
+    So prefill can run recurrent layers with the same code as training.
+    """
 
     states: StateCache
     # The cache slots to write, and which state goes into each: an index into the list [zero state, *states of
@@ -273,9 +284,10 @@ class _StateSlots(PrefixCache):
 
 
 def _cpu_step(recurrence: Recurrence, inputs: RecurrenceInputs, state: Tensor) -> Tensor:
-    """Advance a recurrence by one token on a CPU, in place. Inputs and output are `[rows, 1, ...]`.
+    """Advance a recurrent layer's state by one token on a CPU, in place, and return the layer's output.
 
-    transformers' own steps allocate several tensors of the state's size, and `conv1d` is slow on one token.
+    Inputs and output are `[rows, 1, ...]`. transformers' own functions for this allocate several tensors of
+    the state's size, and `conv1d` is slow on one token.
     """
     tokens = [tensor[:, 0].float() for tensor in inputs]
     if isinstance(recurrence, Convolution):
@@ -319,7 +331,7 @@ def _delta_rule(
 
 
 def _mamba2(scan: Mamba2Scan, state: Tensor, x: Tensor, dt: Tensor, B: Tensor, C: Tensor) -> Tensor:
-    """Take one Mamba-2 step and return `[rows, heads, dim]`, the shape of `x`.
+    """Advance a Mamba-2 layer's state by one token, and return its output, `[rows, heads, dim]` like `x`.
 
     `B` and `C` are `[rows, groups, state size]`.
     """

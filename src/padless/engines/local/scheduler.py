@@ -33,7 +33,7 @@ class Scheduler:
 
     @property
     def rows(self) -> dict[Request, BlockTable]:
-        """The running requests, in the order of a decode step's rows."""
+        """The running requests, in the order that they have in the decode step's batch."""
         if not self.state_manager:
             return self.running
         requests = {table: request for request, table in self.running.items()}
@@ -58,9 +58,9 @@ class Scheduler:
     def update(self, finished: list[Request], stop_ids: frozenset[int] = frozenset()) -> None:
         """Record the tokens decoded since `schedule`, and release the finished requests' blocks to the cache.
 
-        A finished request's recurrent state is saved for the next chat turn if it is the state at the end of
-        the reply. That holds after one of `stop_ids`, which freezes the state. After a stop string it holds
-        only if no further step was decoded.
+        In a model with recurrent layers, a finished request's recurrent state is saved for the next chat
+        turn, unless it has advanced past the end of the reply. It never has after one of `stop_ids`, which
+        freezes the state. After a stop string it has, if any further token was decoded.
         """
         burst_end = {request: self.running[request].length + self._steps for request in finished}
         for request, table in self.running.items():

@@ -37,7 +37,10 @@ class DecoderChoice(NamedTuple):
     kernels: tuple[str, ...] = ()
 
     def using(self, kernel: str, **option: object) -> "DecoderChoice":
-        """Return a copy with the optimisation named `kernel` turned on, by passing `option` to `make`."""
+        """Return a copy of this choice that passes the keyword arguments `option` to the decoder it builds.
+
+        `kernel` is the name of the optimisation that they turn on, for the start-up summary.
+        """
         return DecoderChoice(self.name, partial(self.make, **option), (*self.kernels, kernel))
 
 
@@ -56,7 +59,7 @@ def select_decoder(probe: Probe, checks: FastPathChecks, layout: Layout, dtype: 
     """Return the fastest decoding implementation that reproduces the model's logits on test sequences.
 
     The reasons for rejecting faster ones are recorded in `checks`. Call `select_kernels` first, because
-    `FastDecoder` prefills with the attention kernel that it selects.
+    prefill uses the same attention kernel that it selects for training.
     """
     fast = DecoderChoice(
         FAST, partial(FastDecoder, attention_layers=probe.layers, recurrent_layers=probe.recurrent_layers)

@@ -1,1 +1,1 @@
-"""The stateful layers of hybrid models (causal convolutions, Gated DeltaNet, Mamba-2) over packed rows."""
+"""The recurrent layers of hybrid models (causal convolutions, Gated DeltaNet, Mamba-2) over packed rows."""

@@ -1,8 +1,8 @@
-"""Checks each convolution and scan against a reference formula, on the run's device and in its dtype.
+"""Checks the kernels of recurrent layers (causal convolutions and scans) against reference formulas.
 
-Prefix sharing needs more of a kernel than the unmodified layer does: the kernel must start from a given
-state, return that state's gradient, and accept a gradient for its final state. The formulas run one token at
-a time, on the CPU in fp32.
+The kernels run on the run's device and in its dtype. The formulas run one token at a time, on the CPU in
+fp32. Prefix sharing needs more of a kernel than the unmodified layer does: the kernel must start from a given
+recurrent state, return that state's gradient, and accept a gradient for its final state.
 """
 
 from collections.abc import Callable, Iterable
@@ -36,7 +36,7 @@ PACKAGES: dict[type, tuple[str, str]] = {
 
 
 def missing_package(layers: Iterable[RecurrentLayer]) -> str | None:
-    """Return the name of a kernel package that these layers could use but that is not installed, or None."""
+    """Return the name of a missing package with faster kernels for these recurrent layers, or None."""
     for layer in layers:
         if type(layer.recurrence) in PACKAGES:
             module, package = PACKAGES[type(layer.recurrence)]
@@ -48,7 +48,7 @@ def missing_package(layers: Iterable[RecurrentLayer]) -> str | None:
 def check_recurrences(
     kernels: str, layers: Iterable[RecurrentLayer], device: torch.device, dtype: torch.dtype
 ) -> float:
-    """Check each distinct convolution or scan against its reference formula, using `kernels`.
+    """Check each distinct kind of recurrent layer, run with `kernels`, against its reference formula.
 
     Returns the largest relative error, or raises `Unsupported`.
     """
@@ -58,7 +58,7 @@ def check_recurrences(
 
 
 def distinct_layers(layers: Iterable[RecurrentLayer]) -> list[RecurrentLayer]:
-    """Return one layer for each combination of recurrence type and shapes."""
+    """Return the recurrent layers without duplicates: one of each type (such as Mamba-2) and shape."""
     kinds = {(type(layer.recurrence), layer.input_shapes, layer.state_shape): layer for layer in layers}
     return list(kinds.values())
 
@@ -67,7 +67,10 @@ def distinct_layers(layers: Iterable[RecurrentLayer]) -> list[RecurrentLayer]:
 def _check_layer(
     kernels: str, layer: RecurrentLayer, length: int, device: torch.device, dtype: torch.dtype
 ) -> float:
-    """Compare a layer's output, final state and gradients with its formula's, on `length` tokens."""
+    """Compare a recurrent layer's output, final state and gradients with a reference formula's.
+
+    The input is `length` random tokens.
+    """
     recurrence: Any = to_plain_torch(layer.recurrence) if kernels == PLAIN_TORCH else layer.recurrence
     inputs, weights, formula = probe_case(layer, length, dtype)
     # `random_tensors` always starts from the same seed. Its first values are discarded here and below, so

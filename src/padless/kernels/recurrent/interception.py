@@ -1,8 +1,8 @@
-"""Redirects a hybrid model's convolutions and scans to padless, which runs them correctly on packed rows.
+"""Redirects a hybrid model's recurrent layers to padless, which runs them correctly on packed rows.
 
-transformers has no interface for replacing these, as it has for attention: its layers call functions of their
-`modeling_*.py` module. So those functions are wrapped. A wrapper calls the original, except inside a block
-that was given a `RecurrenceBackend`.
+transformers has no interface for replacing their convolutions and scans, as it has for attention: the layers
+call functions of their `modeling_*.py` module. So those functions are wrapped. A wrapper calls the original,
+except inside a transformer block that was given a `RecurrenceBackend`.
 """
 
 import inspect
@@ -38,7 +38,7 @@ MAMBA2_SCAN, MAMBA2_MIXER = "mamba2_chunk_scan", "mamba2_split_conv1d_scan_combi
 
 
 class RecurrenceBackend(NamedTuple):
-    """The function and the kernels with which one forward pass runs its convolutions and scans.
+    """The function and the kernels with which one forward pass runs the model's recurrent layers.
 
     Transformer blocks receive it as the keyword argument that `RECURRENCE_KEY` names.
     """
@@ -51,7 +51,10 @@ _originals: dict[Callable[..., Any], Callable[..., Any]] = {}  # by wrapper
 
 
 def intercept_recurrences(model: nn.Module) -> bool:
-    """Wrap the convolution and scan functions in the model's Python modules. Return whether it has any."""
+    """Patch the functions that the model's recurrent layers call. Return whether it has such layers.
+
+    These are the convolution and scan functions of its `modeling_*.py` modules.
+    """
     modules = {sys.modules[type(layer).__module__] for layer in model.modules()}
     found = [(modelling, name) for modelling in modules for name in _HANDLERS if name in vars(modelling)]
     for modelling, name in found:
@@ -61,7 +64,10 @@ def intercept_recurrences(model: nn.Module) -> bool:
 
 
 def _wrap(modelling: ModuleType, name: str) -> Callable[..., Any]:
-    """Return an intercepting wrapper for the convolution or scan `name` of a `modeling_*.py` module."""
+    """Return a wrapper that redirects a recurrent layer's convolution or scan function to padless.
+
+    The function is `name` in `modelling`, one of transformers' `modeling_*.py` modules.
+    """
     original, module_name = getattr(modelling, name), modelling.__name__
     parameters = tuple(inspect.signature(_HANDLERS[name]).parameters)[2:]  # those of the original function
 
@@ -80,9 +86,9 @@ def _wrap(modelling: ModuleType, name: str) -> Callable[..., Any]:
 
 
 def _record_opaque_call(module_name: str, name: str, arguments: dict[str, Any]) -> Any:
-    """While compiling, record a convolution or scan as a custom operator that will run in eager mode.
+    """Under torch.compile, record a recurrent layer's convolution or scan as an operator that runs eagerly.
 
-    It returns no final state, which a compiled block never asks for.
+    It returns no final recurrent state, which a compiled block never asks for.
     """
     if name == MAMBA2_MIXER:
         return _fused_mixer()
@@ -102,7 +108,7 @@ def _record_opaque_call(module_name: str, name: str, arguments: dict[str, Any]) 
 def _run_opaque_call(
     _: None, inputs: list[Tensor], module_name: str, name: str, keys: list[str], constants: dict[str, Any]
 ) -> list[Tensor]:
-    """Run the convolution or scan `name` in eager mode, on behalf of a compiled block."""
+    """Run a recurrent layer's convolution or scan function in eager mode, on behalf of a compiled block."""
     wrapper, arguments = getattr(sys.modules[module_name], name), dict(zip(keys, inputs)) | constants
     if name == CONVOLUTION:
         return [wrapper(arguments.pop("hidden_states").mT, **arguments).mT]
@@ -110,10 +116,10 @@ def _run_opaque_call(
 
 
 def _dispatch(context: BlockContext, recurrence: Recurrence, *inputs: Tensor) -> Tensor:
-    """Run a convolution or scan through the current forward pass's `RecurrenceFn`.
+    """Run a recurrent layer's convolution or scan with the implementation set for this forward pass.
 
-    Its state is cached under the block's index and the call's number within the block, which are the same in
-    every microbatch.
+    Its recurrent state is cached under the transformer block's index and the number of convolutions and scans
+    that the block has run before it. Both are the same in every microbatch.
     """
     context.num_recurrences += 1
     key = context.block.padless_settings.index, "state", context.num_recurrences
@@ -190,7 +196,7 @@ def _mamba2_scan(
 
 
 def _fused_mixer(*_: Any, **__: Any) -> None:
-    """Stand in for Mamba-2's fused kernel. Returning None makes the layer call its convolution and scan."""
+    """Disable Mamba-2's fused kernel. On None, the layer runs its convolution and its scan separately."""
 
 
 # The replacement for each wrapped function. It takes the `BlockContext`, the `modeling_*.py` module, and then

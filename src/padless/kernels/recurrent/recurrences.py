@@ -1,4 +1,4 @@
-"""Gives the causal convolution, the gated delta rule and the Mamba-2 scan one interface.
+"""One interface for the operations of recurrent layers: causal convolution, delta rule and Mamba-2 scan.
 
 `recurrence(inputs, state)` returns the output and the final state, and changes nothing in place.
 `recurrence.step(inputs, state)` does so for one token of each row, and may overwrite the state. Inputs and
@@ -33,7 +33,10 @@ CALL_TOKENS = {"cpu": 256, "cuda": 1024}
 
 @dataclass(frozen=True)
 class Convolution:
-    """A depthwise causal convolution of one `[n, T, channels]` input. Its state is the last few inputs."""
+    """A recurrent layer's depthwise causal convolution, over a `[rows, tokens, channels]` input.
+
+    The state that it carries from one call to the next is the last few tokens' inputs.
+    """
 
     sequence_fn: Callable[..., Tensor]
     step_fn: Callable[..., Tensor]
@@ -44,7 +47,7 @@ class Convolution:
 
     @property
     def history(self) -> int:
-        """The number of earlier tokens that each output depends on: the kernel size minus 1."""
+        """The number of earlier tokens that each output of the convolution depends on: kernel size - 1."""
         return self.weight.shape[1] - 1
 
     def state_shape(self, inputs: RecurrenceInputs) -> tuple[int, ...]:
@@ -57,7 +60,10 @@ class Convolution:
         return self.convolve(joined)[:, self.history : joined.shape[1]], joined[:, tokens.shape[1] :]
 
     def convolve(self, tokens: Tensor) -> Tensor:
-        """Convolve `[n, T, channels]` tokens with no earlier context. Outputs past T must be dropped."""
+        """Apply the causal convolution to `[rows, T, channels]` tokens, as if no tokens came before them.
+
+        The result may be longer than T, and the caller must drop the excess.
+        """
         if self.plain or not tokens.is_cpu:
             function = _select_function(self.sequence_fn, self.plain)
             return function(tokens.mT, self.weight, self.bias, activation=self.activation).mT
@@ -78,7 +84,7 @@ class Convolution:
 
 @dataclass(frozen=True)
 class DeltaRule:
-    """Gated DeltaNet's scan. Its inputs are the query, key, value, log of the decay, and beta."""
+    """The recurrence of a Gated DeltaNet layer. Its inputs are the query, key, value, log-decay and beta."""
 
     sequence_fn: Callable[..., tuple[Tensor, Tensor]]
     step_fn: Callable[..., tuple[Tensor, Tensor]]
@@ -119,7 +125,10 @@ class DeltaRule:
 
 @dataclass(frozen=True)
 class Mamba2Scan:
-    """Mamba-2's scan. Its inputs are x, the time step (after its bias, softplus and limits), B and C."""
+    """The recurrence (selective scan) of a Mamba-2 layer.
+
+    Its inputs are x, the time step dt (after its bias, softplus and limits), B and C, as in the paper.
+    """
 
     sequence_fn: Callable[..., tuple[Tensor, Tensor]]
     step_fn: Callable[..., Tensor]
@@ -159,7 +168,7 @@ Recurrence = Convolution | Scan
 
 
 def to_plain_torch(recurrence: Recurrence) -> Recurrence:
-    """Return a copy of the recurrence that runs in plain torch, without any kernel package."""
+    """Return a copy of a recurrent layer's convolution or scan that runs in plain torch."""
     return replace(recurrence, plain=True)
 
 
@@ -168,7 +177,10 @@ def _select_function(function: Callable[..., Any], plain: bool) -> Any:
 
 
 def plain_function(function: Callable[..., Any]) -> Any:
-    """Return transformers' torch fallback from inside the wrappers that send calls to a kernel package."""
+    """Return the plain-torch version of one of transformers' functions for recurrent layers.
+
+    transformers wraps it in decorators that call an optional kernel package instead. This unwraps it.
+    """
     function = inspect.unwrap(function)
     if isinstance(function, nn.Module):  # the `kernels` package turns it into one
         function = inspect.getclosurevars(type(function).forward).nonlocals["func"]
@@ -176,16 +188,17 @@ def plain_function(function: Callable[..., Any]) -> Any:
 
 
 class RecurrenceFn(Protocol):
-    """Runs each convolution and scan of one forward pass, continuing every sequence from its own state.
+    """Runs the recurrent layers of one forward pass, continuing every sequence from its own recurrent state.
 
-    `key` identifies the layer's call within the model, and is the same in every forward pass.
+    It is called for each convolution or scan in those layers. `key` says which one of the model's it is, and
+    is the same in every forward pass.
     """
 
     def __call__(self, key: StateKey, recurrence: Recurrence, inputs: RecurrenceInputs, /) -> Tensor: ...
 
 
 class RecurrentLayer(NamedTuple):
-    """One of a model's convolutions or scans with its shapes, as the start-up check recorded it."""
+    """A recurrent layer's convolution or scan, with the shapes seen in a test forward pass at start-up."""
 
     recurrence: Recurrence
     input_shapes: tuple[tuple[int, ...], ...]  # of one token
@@ -201,13 +214,13 @@ class RecurrentLayer(NamedTuple):
 
 
 def _fit_chunk_size(inputs: RecurrenceInputs) -> int:
-    """Return the chunk size that needs the least padding, since a scan pads to a whole number of chunks."""
+    """Return the chunk size that pads least, since a recurrent layer's scan pads to whole chunks."""
     length, limit = inputs[0].shape[1], value_for_device(CHUNK_TOKENS, inputs[0].device)
     return ceil(length / ceil(length / limit))
 
 
 def _run_in_pieces(run: Callable[..., Any], inputs: RecurrenceInputs, state: Any) -> tuple[Tensor, Tensor]:
-    """Run transformers' plain-torch scan on `CALL_TOKENS` tokens at a time, carrying the state along.
+    """Run a recurrent layer's plain-torch scan on `CALL_TOKENS` tokens at a time, passing its state along.
 
     The chunk size is chosen for the least padding, in place of the model's large default.
     """

@@ -1,4 +1,4 @@
-"""Runs convolutions and scans on a packed row, so that each token continues its own sequence.
+"""Runs recurrent layers (convolutions and scans) on a packed row, so that sequences do not mix.
 
 In a packed row with shared prefixes, the token before a given one may belong to another sequence. A
 convolution therefore runs on a copy of the row in which each sequence's own tokens are preceded by the last
@@ -34,9 +34,9 @@ SHORT_PIECE = 16
 
 
 class ScanPiece(NamedTuple):
-    """Consecutive tokens of a packed row (`span`) that a recurrent scan processes without interruption.
+    """Consecutive tokens of a packed row (`span`) that a recurrent layer processes without interruption.
 
-    The scan starts from the recurrent state after the token at position `previous`.
+    The layer starts from its recurrent state after the token at position `previous`.
     """
 
     previous: int
@@ -49,10 +49,11 @@ class ScanPiece(NamedTuple):
 
 
 class SegmentRecurrence:
-    """Runs the convolutions and scans of one packed microbatch, continuing each sequence from its prefix.
+    """Runs the recurrent layers on one packed microbatch, continuing each sequence from its prefix.
 
-    It reads from the prefix cache the recurrent state at the end of each of `read_spans`, and writes the
-    state at the end of each of `write_spans`. A cached state has no batch dimension.
+    `read_spans` are the prefixes that earlier microbatches computed, whose final recurrent states it reads
+    from the prefix cache. `write_spans` are the prefixes that later microbatches continue, whose final states
+    it caches. A cached state has no batch dimension.
     """
 
     def __init__(
@@ -75,7 +76,10 @@ class SegmentRecurrence:
     def _convolve(
         self, convolution: Convolution, row: Tensor, cached: list[Tensor]
     ) -> tuple[Tensor, tuple[Tensor, ...]]:
-        """Convolve a packed `[tokens, channels]` row. Return the output, and states for the prefix cache."""
+        """Run a recurrent layer's causal convolution on a packed `[tokens, channels]` row.
+
+        Returns the output, and the last few inputs of each prefix that a later microbatch continues.
+        """
         history = convolution.history
         if history not in self._convolution_indices:
             read_spans = self.cache.read_spans.values()
@@ -96,7 +100,10 @@ class SegmentRecurrence:
     def _scan(
         self, scan: Scan, inputs: RecurrenceInputs, cached: list[Tensor]
     ) -> tuple[Tensor, tuple[Tensor, ...]]:
-        """Scan a packed row. Return the output, and the recurrent states to write to the prefix cache."""
+        """Run a recurrent layer's scan (Mamba-2 or Gated DeltaNet) on a packed row.
+
+        Returns the output, and the recurrent state after each prefix that a later microbatch continues.
+        """
         input_index, padding_index, output_index = self._scan_indices
         # Select the inputs of all scan calls at once, and split them. Slicing the row for each call would
         # make each backward pass allocate a gradient as large as the row.
@@ -131,7 +138,11 @@ class SegmentRecurrence:
 
     @cached_property
     def _state_positions(self) -> set[int]:
-        """The token positions after which the recurrent state is kept, to continue from or to cache."""
+        """The token positions after which a recurrent layer's state must be saved.
+
+        Either other tokens of this microbatch start from that state, or it goes into the prefix cache for a
+        later microbatch.
+        """
         return {piece.previous for pieces in self._calls for piece in pieces} | set(self.write_positions)
 
     @cached_property
@@ -142,10 +153,10 @@ class SegmentRecurrence:
 def _scan_pieces(
     scan: Scan, pieces: list[ScanPiece], states: list[Tensor], *tokens: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Scan several token spans (`pieces`) as one batch, each from its own initial state in `states`.
+    """Run a recurrent layer's scan on several token spans (`pieces`) as one batch.
 
-    `tokens` and the output hold the spans end to end, each padded to the length of the first. Returns the
-    output and the final states.
+    Each span starts from its own recurrent state in `states`. `tokens` and the output hold the spans end to
+    end, each padded to the length of the first. Returns the output and the final states.
     """
     initial = torch.stack(states) if any(piece.previous != START for piece in pieces) else None
     output, final = scan(tuple(tensor.unflatten(0, (len(pieces), -1)) for tensor in tokens), initial)
@@ -158,7 +169,7 @@ def _parent_position(segment: Segment) -> int:
 
 
 def split_into_pieces(segments: list[Segment], ends: Iterable[int]) -> list[ScanPiece]:
-    """Cut a packed row into token spans that can each be scanned from a single initial state.
+    """Cut a packed row into token spans, each of which a recurrent layer can run from one initial state.
 
     A span ends where sequences diverge, and at each position in `ends`, since the recurrent state is needed
     there. Each span is listed after the one whose final state it starts from.
@@ -186,10 +197,10 @@ def split_into_pieces(segments: list[Segment], ends: Iterable[int]) -> list[Scan
 
 
 def batch_pieces(pieces: list[ScanPiece], call_cost: int) -> Iterator[list[ScanPiece]]:
-    """Group token spans (`pieces`) into batches, one for each call of the scan kernel.
+    """Group token spans (`pieces`) into batches, one for each call of a recurrent layer's scan kernel.
 
-    The spans of a batch are of similar length, longest first, and none needs another's final state.
-    `call_cost` is the cost of one more call, in tokens of padding.
+    The spans of a batch are of similar length, longest first, and none starts from the recurrent state that
+    another ends with. `call_cost` is the cost of one more kernel call, in tokens of padding.
     """
     continued = {piece.previous for piece in pieces}
     depths: dict[int, int] = {}
@@ -211,10 +222,10 @@ def batch_pieces(pieces: list[ScanPiece], call_cost: int) -> Iterator[list[ScanP
 
 
 def _build_scan_indices(calls: list[list[ScanPiece]], width: int) -> tuple[Positions, Positions, Positions]:
-    """Return index arrays that map a packed row of `width` tokens to the scan's padded batches, and back.
+    """Return indices that rearrange a packed row into padded batches for a recurrent layer, and back.
 
-    With all batches flattened and concatenated, the arrays are: each batch element's position in the row, the
-    elements that are padding, and each row position's element.
+    The row has `width` tokens. With all batches flattened and concatenated, the arrays are: each batch
+    element's position in the row, the elements that are padding, and each row position's element.
     """
     total = sum(len(pieces) * pieces[0].length for pieces in calls)
     sources, is_real, outputs = np.empty(total, np.int64), np.zeros(total, bool), np.empty(width, np.int64)

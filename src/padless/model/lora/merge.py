@@ -168,7 +168,7 @@ def _require_matching_keys(name: str, unexpected: list[str], missing: list[str])
             f"{unmatched[0]}."
         )
     if missing:
-        raise UserError(f"The adapter {name} lacks {missing[0]}.")
+        raise UserError(f"The weights file of the adapter {name} lacks the tensor {missing[0]}.")
 
 
 def _restrict_to_text(part: TextPart, config: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -117,10 +117,7 @@ class WorkCounter(TorchDispatchMode):
         self.add(Lap())
 
     def laps(self, hardware: Hardware = H100) -> list[Cost]:
-        """Return the estimated cost of each part of the recording, as divided by the calls of `lap`.
-
-        So `n` calls give `n + 1` costs.
-        """
+        """Return the estimated cost of each part of the recording. Each call of `lap()` starts a new part."""
         return replay(self._trace, hardware)
 
     def add(self, entry: TraceEntry, stream: int | None = None) -> None:

@@ -110,14 +110,15 @@ class MetaRanks(Ranks):
         return self.gather(value) if self.is_main else []
 
     def gather_arrays(self, array: NDArray[Any]) -> list[NDArray[Any]]:
-        """Return `[array]` if there is one rank, and else an empty list.
+        """Stand in for an all-gather of arrays: return `[array]` with one rank, and else an empty list.
 
-        The lengths of other ranks' arrays cannot be simulated. `Learner.score` then returns zeros.
+        The lengths of other ranks' arrays cannot be simulated. So with several ranks, scoring a batch gives
+        zeros.
         """
         return [array] if self.size == 1 else []
 
     def leave(self) -> None:
-        """Do nothing, since `meta_ranks` closes the process group."""
+        """Do nothing. A real rank destroys its process group here, but the simulation's owner does that."""
 
 
 class _Accelerator:

@@ -1,7 +1,7 @@
 """Builds full-size models with random weights, set up as a run on an H100 would set them up.
 
-Each comes as a `Learner`, which scores and trains it. On the meta device its work is counted, and on a GPU it
-is timed.
+Each is wrapped in a `Learner`, the class that scores and trains a model. On the meta device its work is
+counted, and on a GPU it is timed.
 """
 
 import copy
@@ -33,7 +33,7 @@ H100_MEMORY = int(79.2 * GIB)
 
 @dataclass
 class H100Run:
-    """Builds one run's `Learner` objects, with the kernels and microbatch size that an H100 would get.
+    """Builds one run's models, with the kernels and microbatch size that an H100 would get.
 
     Recurrent layers run in plain torch, because the work of their kernel packages cannot be counted.
     """
@@ -57,7 +57,7 @@ class H100Run:
         )
 
     def policy(self) -> Learner:
-        """Return a learner for the trained model, with its optimizer."""
+        """Build the model to train, wrapped with its optimizer in a `Learner` (which runs updates)."""
         policy, train = self._build_policy(self.model_config), self.cfg.train
         if self.cfg.lora.rank:
             add_lora(policy.model, self.cfg.lora, self.cfg.seed)
@@ -69,7 +69,10 @@ class H100Run:
         return Learner(weights, self.planner, Layout(self.layout), optimizer)
 
     def frozen(self, model_config: Any = None) -> Learner:
-        """Return a learner for a frozen reference model, or for a teacher if `model_config` is given."""
+        """Build a frozen reference model, wrapped in a `Learner` (which computes its log-probs).
+
+        With `model_config`, it builds a distillation teacher of that architecture instead.
+        """
         policy = self._build_policy(model_config or self.model_config).requires_grad_(False)
         return Learner(self._parallelize(policy), self.planner, Layout(self.layout))
 
