@@ -38,8 +38,11 @@ def pass_on_to_ranks(flags):
 
 if __name__ == "__main__":
     sys.path[0] = str(Path(__file__).parents[2])
+    from padless.kernels.kernel_checks import PROBE_LENGTH
     from tests.pretend_gpu import pretend_gpu
 
+    # A real GPU's check must span its kernels' tiles, and these have none. test_attention.py runs it in full.
+    PROBE_LENGTH["cuda"] = PROBE_LENGTH["cpu"]
     arguments = parse_arguments()
     pass_on_to_ranks(sys.argv[1 : -len(arguments.command)])
     rank, taken = int(os.environ.get("RANK", 0)), arguments.taken_gib.split(",")

@@ -9,6 +9,7 @@ from unittest import mock
 import torch
 
 from padless.kernels import opaque_op
+from padless.model.compile import FIRST_TOKENS
 from tests.pretend_gpu.card import place
 from tests.pretend_gpu.placement import Placement
 
@@ -41,6 +42,7 @@ def installed(card):
 
     with (
         mock.patch.object(torch, "compile", compile),
+        mock.patch.dict(FIRST_TOKENS, cuda=FIRST_TOKENS["cpu"]),  # no kernel is tuned for this batch's size
         mock.patch.object(torch.compiler, "is_compiling", lambda: is_compiling[-1]),
         mock.patch.object(opaque_op, "_enable_autograd", inside_the_operator),
         mock.patch.object(torch.autograd, "backward", backward),

@@ -1,14 +1,20 @@
 """Runs a recipe inside the test's own process, and returns what its command would have printed."""
 
+import gc
 import os
 import subprocess
 import sys
 import tempfile
 from contextlib import ExitStack, chdir, contextmanager, redirect_stderr, redirect_stdout
+from functools import cache
+from pathlib import Path
 from unittest import mock
 
 from padless.launch.process import show_error
+from padless.paths import bundled
 from padless.run import load_recipe
+
+load_bundled = cache(load_recipe)  # no test edits these, and a schema that is loaded again is typed again
 
 
 def run_in_process(command, cwd, fails=False):
@@ -18,6 +24,7 @@ def run_in_process(command, cwd, fails=False):
     changes a limit of its process or needs a signal must run in a forked process instead.
     """
     _, script, *arguments = map(str, command)
+    load = load_bundled if Path(script).parent == bundled("recipes") else load_recipe
     status = 0
     with (
         chdir(cwd),
@@ -27,12 +34,15 @@ def run_in_process(command, cwd, fails=False):
         capture(2, redirect_stderr) as stderr,
     ):
         try:
-            load_recipe(script).run(arguments)
+            load(script).run(arguments)
         except Exception as error:
             if not fails:
                 raise
             status = 1
             show_error(error)
+    # Each run starts with a full collection, which would otherwise scan all that earlier runs have imported.
+    gc.collect()
+    gc.freeze()
     assert bool(status) == fails, "the run should have failed"
     return subprocess.CompletedProcess(command, status, stdout[0], stderr[0])
 

@@ -9,14 +9,11 @@ from tests.recipes.forked import FORK_RANKS, Forked
 from tests.recipes.lab import PRETEND_GPU, ROOT, finish
 
 MAIN = "from padless.cli import main\nmain()\n"
-# The pretend kernels have no tiles, so a CPU's probe is long enough. tests/gpu runs the full length.
 SMALLER = """
-from padless.kernels.kernel_checks import PROBE_LENGTH
 from padless.selftest import recipes, speed
 from padless.run import summary
 speed.SHAPES["small"], speed.MATMUL_SIZE["cuda"] = (256, 32, 32, 1, 2, 1, 16), 64
 speed.ROUNDS, speed.GROUP_SIZE = 1, 2
-PROBE_LENGTH["cuda"] = PROBE_LENGTH["cpu"]
 summary.PREVIEW_TOKENS = 2
 for row in recipes.ROWS:  # the test that injects a bug into the recipes uses the full prompts
     row["prompt"] = row["prompt"][-len(row["prompt"]) // 4 :]

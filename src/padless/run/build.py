@@ -49,24 +49,21 @@ def build_run(cfg: RunConfig, spec: RecipeSpec, invocation: Invocation, ranks: R
         raise UserError("dry_run=true builds no run. Call the recipe's `run` method instead of build_run.")
 
     with _start_job(cfg, spec, invocation, ranks) as logger, ExitStack() as stack:
-        # 1. The `Job`: the tokenizer, the tokenised data and the sampler. A resumed run goes back to the
-        # model revision that it began with. `rollout_job` has the prompts to generate from, and is a second
-        # reading of the data only when `eval_only` also samples completions for a recipe such as SFT.
-        job_cfg = resolve_shard_size(pin_original_model(cfg, invocation), ranks)
-        if cfg.eval_only:
-            job, rollout_job = prepare_eval_jobs(job_cfg, spec, invocation, logger)
-        else:
-            job = rollout_job = fit_defaults_to_data(prepare_job(job_cfg, spec), invocation)
+        # 1. The `Job`: the tokenizer, the tokenised data and the sampler. A resumed run gets the model
+        # revision that it began with, and its checkpoint's step counters.
+        pinned_cfg = resolve_shard_size(pin_original_model(cfg, invocation), ranks)
         state = TrainState(**invocation.origin.state.get("progress", {}))
+        if cfg.eval_only:
+            # To score an SFT or DPO model by reward too, the data is also loaded as prompts: `rollout_job`.
+            job, rollout_job = prepare_eval_jobs(pinned_cfg, spec, invocation, logger)
+        else:
+            job = rollout_job = fit_defaults_to_data(prepare_job(pinned_cfg, spec), invocation)
 
         # 2. Each dataset's rewards and environment. Users' code starts here, in worker processes.
         rewards_and_envs = stack.enter_context(open_rewards_and_envs(rollout_job, ranks, state))
         generates = False
         if rollout_job.spec.has_rollouts:
-            has_loss_to_report = not job.spec.has_rollouts
-            generates = load_rewards_and_envs(
-                rewards_and_envs, is_required=not has_loss_to_report, logger=logger
-            )
+            generates = load_rewards_and_envs(rewards_and_envs, logger, is_required=job.spec.has_rollouts)
         require_held_out_data(job, generates)
 
         # 3. The precision, and whether the models will fit on the GPUs.
@@ -89,7 +86,7 @@ def build_run(cfg: RunConfig, spec: RecipeSpec, invocation: Invocation, ranks: R
             stack.enter_context(connect_to_vllm(rollout_job, models, invocation, state, logger))
         rollouts = RolloutManager(rollout_job, rewards_and_envs, models, invocation.unset_keys)
 
-        # 7. The loop behind `run.steps()`. An evaluation is a run of no steps.
+        # 7. The loop behind `run.steps()`. Under `eval_only=true` it evaluates once and yields no step.
         loop: TrainingLoop | EvalOnlyLoop
         if cfg.eval_only:
             loop = EvalOnlyLoop(cfg, spec, logger, models, rollouts, generates)
@@ -110,13 +107,14 @@ def run_recipe(
             dry_run(fit_defaults_to_data(job, invocation), ranks, logger)
     else:
         with build_run(cfg, spec, invocation, ranks) as run:
-            if run.job.spec == spec:  # `eval_only` may have read the data as prompts instead, for rewards
+            # The recipe is skipped if `eval_only` could load the data only as prompts to score by reward.
+            if run.job.spec == spec:
                 train(run)
 
 
 @contextmanager
 def _start_job(cfg: RunConfig, spec: RecipeSpec, invocation: Invocation, ranks: Ranks) -> Iterator[Logger]:
-    """Make the checks that need only the config, and then open the run's folder and record how it ends."""
+    """Validate the config, prepare this process's memory and NCCL, and yield the run's open logger."""
     validate_resume_folder(cfg, invocation)
     validate_for_recipe(cfg, spec)
     _refuse_requantizing(cfg, invocation, may_download=cfg.eval_only)

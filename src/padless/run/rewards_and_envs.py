@@ -226,7 +226,7 @@ def open_rewards_and_envs(job: Job, ranks: Ranks, state: TrainState) -> Iterator
             entry.close()
 
 
-def load_rewards_and_envs(by_dataset: dict[str, RewardsAndEnv], is_required: bool, logger: Logger) -> bool:
+def load_rewards_and_envs(by_dataset: dict[str, RewardsAndEnv], logger: Logger, is_required: bool) -> bool:
     """Load all rewards and environments, and return whether the data has the columns that they need.
 
     A missing column is an error if `is_required`. Otherwise the run skips the rewards and reports only a
