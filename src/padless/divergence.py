@@ -80,7 +80,7 @@ class Divergence:
     def _compute_teacher_states(self, plan: Plan) -> dict[int, Tensor]:
         """Return the teacher's `[response tokens, hidden]` states for this rank's sequences, by id.
 
-        The teacher uses its own microbatches and padding mode, which may differ from the student's.
+        The teacher uses its own microbatches and padding layout, which may differ from the student's.
         """
 
         def hidden_states(policy: Policy, kwargs: dict[str, Any], positions: Tensor) -> Tensor:

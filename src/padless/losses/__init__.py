@@ -1,6 +1,6 @@
 """The losses, token weights and advantages that recipes are written with.
 
-Nothing here depends on ranks, microbatches or padding modes. In shapes, N is the number of rows in a batch, n
+Nothing here depends on ranks, microbatches or padding layouts. In shapes, N is the number of rows in a batch, n
 the number of rows in one call of a loss, and R the length to which responses are left-padded.
 """
 

@@ -16,7 +16,7 @@ from padless.config import DPOLossConfig, KTOLossConfig, PolicyLossConfig, Rewar
 from padless.losses.reduction import Loss, Mean
 
 # DPO's accuracy counts a chosen reply as the winner only if its log-ratio leads by more than this. So
-# rounding, which differs between padding modes, cannot break a tie.
+# rounding, which differs between padding layouts, cannot break a tie.
 TIE_MARGIN = 1e-3
 
 

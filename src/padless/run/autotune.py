@@ -91,7 +91,7 @@ def _shrink_to_fit(
 def fullest_microbatches(planner: Planner, longest: int, max_rows: int, unit_size: int) -> Iterator[Batch]:
     """Yield the dummy microbatches that need the most memory among those that the planner could make.
 
-    The first has the most tokens. A second one, for some padding modes, is the worst case for attention.
+    The first has the most tokens. A second one, for some padding layouts, is the worst case for attention.
     """
     budget = planner.max_tokens or (planner.size or 1) * unit_size * longest
     if planner.splits_sequences:

@@ -33,7 +33,7 @@ StepStats = dict[tuple[str, str], list[PaddingStats]]  # each step's padding, by
 
 
 def dry_run(job: Job, ranks: Ranks, logger: Logger) -> None:
-    """Print and log how many tokens the run would compute with each sampler and padding mode.
+    """Print and log how many tokens the run would compute with each sampler and padding layout.
 
     No weights are loaded.
     """
@@ -149,7 +149,7 @@ def _invent_completions(job: Job, example: Example) -> list[Sequence]:
 
 
 def _print_comparison(stats: StepStats, layouts: tuple[str, ...], run_sampler: str, run_layout: str) -> None:
-    """Print the padding under each sampler and padding mode, the best combination, and this run's totals."""
+    """Print the padding under each sampler and padding layout, the best combination, and this run's totals."""
     totals = {choice: sum(steps, PaddingStats()) for choice, steps in stats.items()}
     table = Table("sampler", box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     table.title, table.title_justify = "Padding ratio, and positions computed", "left"

@@ -1,4 +1,4 @@
-"""Chooses a model's kernels, padding mode and decoding implementation, by running the start-up checks.
+"""Chooses a model's kernels, padding layout and decoding implementation, by running the start-up checks.
 
 The checks themselves are elsewhere, such as in `model/self_check.py`. Config settings are checked earlier, by
 `model/validation.py`.
@@ -25,7 +25,7 @@ from padless.model.self_check import Probe
 
 @dataclass(frozen=True)
 class FastPaths:
-    """The fastest padding mode and decoding implementation that matched the unmodified model's results."""
+    """The fastest padding layout and decoding implementation that matched the unmodified model's results."""
 
     layout: Layout
     why_not_faster: str | None  # why `padding=auto` passed over a faster layout

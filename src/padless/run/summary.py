@@ -25,7 +25,7 @@ PREVIEW_TOKENS = 24
 
 
 def startup_metadata(models: Models) -> dict[str, Any]:
-    """Return the `run.json` entries that record the chosen padding mode, token budget and kernels."""
+    """Return the `run.json` entries that record the chosen padding layout, token budget and kernels."""
     spec = models.job.spec
     return {
         "layout": models.layout.name,

@@ -179,7 +179,7 @@ def _check_scoring_matches_training(prepare: Prepare) -> Measurements:
 
 
 def _check_start_up(prepare: Prepare, expected: set[str]) -> Measurements:
-    """Check that this machine supports every optimised kernel and padding mode that a run would try.
+    """Check that this machine supports every optimised kernel and padding layout that a run would try.
 
     `expected` names those that are allowed to be rejected.
     """
