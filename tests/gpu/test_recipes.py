@@ -16,10 +16,10 @@ def facts(run):
     return json.loads((run / "run.json").read_text())
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", ["dpo", "grpo"])  # the test of LoRA below runs the other two in bf16
 def test_every_padding_mode_uses_the_fast_gpu_kernels_in_bf16(recipe, lab, tmp_path):
     result = lab.run(recipe, tmp_path / "sweep", *EVERY_LAYOUT, *DEFAULTS, gpu="")
-    generates = recipe in ("grpo", "ppo")
+    generates = recipe == "grpo"
     for job, layout in enumerate(LAYOUTS):
         run = tmp_path / "sweep" / str(job)
         attention = "transformers' sdpa attention" if layout in DENSE_LAYOUTS else "varlen_attn"
@@ -51,7 +51,7 @@ def test_a_gpu_without_bf16_matches_the_cpu_run_in_every_padding_mode(recipe, la
     assert f"varlen_attn{', flash decoding' * (recipe in ('grpo', 'ppo'))}: it needs bf16" in result.stdout
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", ["sft", "ppo"])
 def test_lora_and_eval_only_runs_use_the_fast_gpu_kernels(recipe, lab, tmp_path):
     sweep = [
         "-m",

@@ -54,12 +54,14 @@ GENERATES_CODE = os.environ.get("PADLESS_TEST_BACKEND") == "inductor"
 class Backend:
     """Counts the graphs of blocks. `change` edits a graph before it is compiled."""
 
-    def __init__(self, change=lambda graph: None):
+    def __init__(self, change=None):
         self.blocks, self.change = 0, change
 
     def __call__(self, graph, inputs, options=None):
         self.blocks += "log_softmax" not in graph.code
-        self.change(graph)
+        if self.change:
+            self.change(graph)
+            return graph  # these test the check of compiled blocks, which needs no traced backward pass
         return torch._inductor.compile(graph, inputs, options) if GENERATES_CODE else aot_eager(graph, inputs)
 
 
@@ -280,22 +282,20 @@ def test_compiling_is_worth_it_for_many_tokens_or_many_updates(updates, tokens, 
 
 def test_a_compiled_model_on_two_fsdp_ranks_matches_the_reference_implementation():
     shown = finish(ForkedRanks([sys.executable, "-m", "tests.model.test_compile"], ROOT, 2)).stdout
-    assert shown.split() == ["dense", "hybrid", "mixture"] * 2
+    assert shown.split() == ["hybrid", "mixture"] * 2
 
 
 def check_on_this_rank(kind):
-    """The dense model trains adapters, and the hybrid's weights stay gathered."""
-    model = (
-        balancing.stock() if kind == "mixture" else tiny_model({"dense": "qwen3", "hybrid": "qwen3_5"}[kind])
-    )
+    """The hybrid model trains LoRA adapters, and the mixture's weights stay gathered in an update."""
+    model = balancing.stock() if kind == "mixture" else tiny_model("qwen3_5")
     base = copy.deepcopy(model)
-    if kind == "dense":
+    if kind == "hybrid":
         add_lora(model, LoraConfig(rank=2), seed=0)
         perturb(model)
     module, backend, batch = Policy(copy.deepcopy(model), FusedHead()), Backend(), random_trie(1)
     module.attention, module.compiler = CPU_FLASH, Compiler(module, backend)
     weights = ShardedModel(module, ranks(), torch.float32, cpu_offload=False)
-    weights.keep_gathered(kind == "hybrid")
+    weights.keep_gathered(kind == "mixture")
     optimizer = Optimizer(weights, OptimizerConfig(lr=0.0, beta1=0.0), max_grad_norm=None)
     policy = Learner(weights, Planner("shared_prefix", 9, ranks=2), Layout("packed"), optimizer)
     loss = oracle.sft(model, batch.sequences)
@@ -312,14 +312,14 @@ def check_on_this_rank(kind):
         n: unshard_tensor(moments[f"exp_avg/model.{n}"], ranks().device, torch.float32) for n in trained
     }
     assert_matches(update, gradients, loss, trained)
-    assert update.padding.repeated > 0 and backend.blocks == 1 + (kind == "hybrid")
-    if kind == "dense":
+    assert update.padding.repeated > 0 and backend.blocks == (2 if kind == "hybrid" else 1)
+    if kind == "hybrid":
         with disable_adapters(module):
             torch.testing.assert_close(policy.score(batch), logprobs(base, batch), atol=2e-4, rtol=0)
 
 
 if __name__ == "__main__":
-    for kind in ("dense", "hybrid", "mixture"):
+    for kind in ("hybrid", "mixture"):
         check_on_this_rank(kind)
         print(kind)
     ranks().leave()

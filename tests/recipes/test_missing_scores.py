@@ -53,8 +53,9 @@ def tasks(folder, *overlong):
     ("recipe", "loss", "ranks"),
     [
         ("grpo", "grpo", None),
-        ("ppo", "ppo", None),
-        *(("grpo", loss, 2) for loss in ("gspo", "dr_grpo", "cispo")),
+        ("grpo", "dr_grpo", None),
+        ("grpo", "cispo", None),
+        ("grpo", "gspo", 2),
         ("ppo", "ppo", 2),
     ],
 )

@@ -10,9 +10,11 @@ from tests.recipes.lab import PRETEND_GPU, ROOT, finish
 
 MAIN = "from padless.cli import main\nmain()\n"
 SMALLER = """
-from padless.selftest import recipes, speed
+from padless.selftest import exactness, recipes, speed
 from padless.run import summary
 speed.SHAPES["small"], speed.MATMUL_SIZE["cuda"] = (256, 32, 32, 1, 2, 1, 16), 64
+# One plain model, one whose fast kernels are rejected, and one hybrid. tests/gpu has the other families.
+exactness.MODELS = {name: exactness.MODELS[name] for name in ("qwen3", "gemma2", "qwen3_5_text")}
 speed.ROUNDS, speed.GROUP_SIZE = 1, 2
 summary.PREVIEW_TOKENS = 2
 for row in recipes.ROWS:  # the test that injects a bug into the recipes uses the full prompts

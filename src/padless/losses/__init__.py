@@ -1,7 +1,7 @@
 """The losses, token weights and advantages that recipes are written with.
 
-Nothing here depends on ranks, microbatches or padding layouts. In shapes, N is the number of rows in a batch, n
-the number of rows in one call of a loss, and R the length to which responses are left-padded.
+Nothing here depends on ranks, microbatches or padding layouts. In shapes, N is the number of rows in a batch,
+n the number of rows in one call of a loss, and R the length to which responses are left-padded.
 """
 
 from padless.losses.advantages import (

@@ -149,7 +149,7 @@ def _invent_completions(job: Job, example: Example) -> list[Sequence]:
 
 
 def _print_comparison(stats: StepStats, layouts: tuple[str, ...], run_sampler: str, run_layout: str) -> None:
-    """Print the padding under each sampler and padding layout, the best combination, and this run's totals."""
+    """Print the padding under each sampler and padding layout, the best pair, and this run's totals."""
     totals = {choice: sum(steps, PaddingStats()) for choice, steps in stats.items()}
     table = Table("sampler", box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     table.title, table.title_justify = "Padding ratio, and positions computed", "left"
