@@ -269,9 +269,9 @@ class ReplyFormat:
     def build_parser(self, tools: list[Any] | None, name: str | None, key: str) -> ReplyParser:
         """Build a reply parser from the response template `name`, or pick a template if `name` is None.
 
-        The pick is the template that correctly parses the most dummy replies, as the chat template writes
-        them. On a tie, the tokenizer's own response template wins. `key` is the config key to cite in error
-        messages.
+        To pick one, it renders dummy replies with the chat template, and takes the response template that
+        parses the most of them correctly. On a tie, the tokenizer's own response template wins. `key` is the
+        config key to cite in error messages.
         """
         if name is not None:
             return self._build_named_parser(tools, name, key)

@@ -150,7 +150,7 @@ class ToolCallReader:
         return match
 
     def _iter_closers(self, opener: Match) -> Iterator[Match]:
-        """Yield the closing tags that may end the call, in order. Early ones may be an argument's text."""
+        """Yield each closing tag that may end the tool call. A tag may also be quoted in an argument."""
         syntax, text, previous = self._format, self._text, None
         for closer in syntax.closer.finditer(text, opener.end()):
             if previous:

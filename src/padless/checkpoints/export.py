@@ -232,7 +232,7 @@ def export_dtype(source: ModelConfig, lora: LoraConfig, compute_dtype: torch.dty
 def _load_starting_model(source: ModelConfig, changes: AdapterChanges) -> tuple[Any, Any]:
     """Return the run's starting model in fp32, and a 4-bit copy of its base model or None.
 
-    The copy is made only if the run quantised the base model itself, with `model.quantize=nf4`.
+    The 4-bit copy is made only if the run quantised the base model itself, with `model.quantize=nf4`.
     """
     base = load_base(source)
     nf4_base = copy.deepcopy(base) if source.quantize and not is_stored_quantized(source) else None

@@ -52,8 +52,8 @@ class ExportedAdapter:
     def from_changes(cls, merged: Any, changes: AdapterChanges, tied: bool) -> "ExportedAdapter":
         """Combine several merged LoRA adapters into one, by concatenating their A and B matrices.
 
-        The ranks add up. A change that is not of low rank goes into `modules_to_save`. `tied` says whether
-        the base model ties its embedding and LM head.
+        The combined LoRA rank is the sum of the adapters' ranks. A change that is not of low rank goes into
+        `modules_to_save`. `tied` says whether the base model ties its embedding and LM head.
         """
         import peft
 

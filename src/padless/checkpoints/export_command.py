@@ -95,7 +95,8 @@ def _read_model_settings(
 ) -> tuple[ModelConfig, ModelIdentity | None, LoraConfig]:
     """Return the starting model's `ModelConfig` and content hashes, and the run's LoRA config.
 
-    They come from the checkpoint's `state`. `base`, from `--base`, replaces the recorded path of that model.
+    All three come from the checkpoint's `state`. `base`, from `--base`, replaces the recorded path of that
+    model.
     """
     model_settings, lora_settings = upgrade_export_config(state["config"])
     source = ModelConfig(**model_settings)

@@ -68,7 +68,8 @@ def find_unrecorded_best_steps(
 ) -> Sequence[Mapping[str, float]]:
     """Return the candidates for the best step of an older run, whose `run.json` does not name it.
 
-    They are the lines of `history` whose step still has a checkpoint, or all lines if none has.
+    `history` has the logged metrics of each step. The candidates are its entries whose step still has a
+    checkpoint, or all entries if none has.
     """
     saved = [line for line in history if (run_folder / f"checkpoints/step_{line['step']:06d}").is_dir()]
     return saved or history

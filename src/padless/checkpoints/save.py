@@ -239,7 +239,8 @@ class CheckpointManager:
 def checkpoint_tensors(learners: dict[str, Learner]) -> StateDict:
     """Return the tensors that a checkpoint stores: trained weights, optimizer state and the policy's buffers.
 
-    They are the live tensors, not copies, so loading into them restores the models and their optimizers.
+    The result holds the live tensors, not copies, so loading into them restores the models and their
+    optimizers.
     """
     tensors = StateDict()
     for name, learner in learners.items():

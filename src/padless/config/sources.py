@@ -120,7 +120,11 @@ def errors_in_source(source: DataSource) -> Iterator[None]:
 
 
 def _build_source(run: DataSource, entry: Any) -> DataSource:
-    """Validate one entry of `data.sources` or `eval.sets`, and fill in what it omits from `run`."""
+    """Validate one dataset's entry in `data.sources` or `eval.sets`, and return its complete config.
+
+    Settings that the entry leaves out default to those in `run`, which holds the top-level `data`, `reward`
+    and `env` sections.
+    """
     key, known = run.key, ENTRY_KEYS[run.section]
     if not isinstance(entry, dict):
         raise UserError(f"{key} must be a mapping, such as {{path: rows.jsonl}}, not {entry!r}.")

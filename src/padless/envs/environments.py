@@ -349,7 +349,11 @@ def resolve_seed(value: Any, default: int, from_table: bool) -> Any:
 
 
 class _InvalidResult(Exception):
-    """An environment's method returned an invalid value. The message continues "step() in env.py ..."."""
+    """An environment's method returned an invalid value.
+
+    The message has no subject, as in "must return ...". The code that catches this error puts one in front,
+    such as "step() in env.py".
+    """
 
 
 def _parse_reset_result(result: Any) -> str | None:

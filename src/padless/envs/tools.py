@@ -117,7 +117,8 @@ class _FailureStreak:
     def suggests_broken_tool(self) -> bool:
         """Whether the tool used to work, or fails with an error that no argument could cause.
 
-        Otherwise the tool may be raising by design, until the model learns to use it or to leave it alone.
+        If neither holds, the failures may be intended: a tool may keep rejecting bad arguments until the
+        model learns to call it correctly.
         """
         used_to_work = self.earlier.succeeded >= max(MIN_FAILED_CALLS, self.earlier.failed)
         return used_to_work or bool(_INFRASTRUCTURE_ERROR.search(self.calls.last_error_type))

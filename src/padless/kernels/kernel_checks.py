@@ -37,7 +37,8 @@ def check_attention(
 ) -> float:
     """Check an attention kernel against the reference formula, and return the largest relative error.
 
-    Each distinct kind of layer runs a packed test row twice: in one call, and in two via the prefix cache.
+    Each distinct kind of layer runs a packed test row twice: in one call, and split into two calls, of which
+    the second attends to the cached keys and values of the first.
     """
     errors, end, kinds = [], PROBE_LENGTH[device.type], probe_layers(layers)
     segments = [  # the second and third branch off the first late, and the last after a short prefix

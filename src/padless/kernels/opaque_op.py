@@ -1,8 +1,9 @@
 """A custom operator through which a compiled block calls ordinary Python that the compiler does not trace.
 
 Attention and recurrent layers depend on the sequence boundaries in a packed row, which differ in every
-microbatch, and they use the prefix cache. Behind this operator they run in eager mode, under autograd. The
-compiler sees only shapes, so one compiled graph serves every block and every microbatch.
+microbatch, and they read the keys, values and states that earlier microbatches cached. Behind this operator
+they run in eager mode, under autograd. The compiler sees only shapes, so one compiled graph serves every
+block and every microbatch.
 """
 
 import json

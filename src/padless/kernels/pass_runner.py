@@ -1,4 +1,7 @@
-"""Runs one rank's planned microbatches through the model, and keeps the prefix cache between them."""
+"""Runs one rank's planned microbatches through the model.
+
+It keeps the keys and values of prefixes that one microbatch computes, for later ones to attend to.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 
@@ -29,8 +32,8 @@ def run_passes(
     flat tensor with a value, such as a log-prob, for each response token. In training, the caller must
     backpropagate through them before it advances this generator.
 
-    Nothing is yielded for a microbatch that only fills the prefix cache, or that only keeps an idle rank in
-    step with FSDP. This function runs the backward pass of those itself.
+    Nothing is yielded for a microbatch that only computes a prefix's keys and values for later microbatches,
+    or that only keeps an idle rank in step with FSDP. This function runs the backward pass of those itself.
     """
     store = PrefixStore()
     cached_outputs: _CachedOutputs = {}

@@ -20,9 +20,9 @@ StateKey = Hashable  # names one kind of tensor in one layer, such as `(layer, "
 
 
 class CachedTensor:
-    """A detached copy of a tensor in the prefix cache, which collects gradients from later microbatches.
+    """A detached copy of a prefix's keys, values or recurrent state, for later microbatches to read.
 
-    They are summed in fp32, as there may be thousands.
+    It collects the gradients from those microbatches, and sums them in fp32, as there may be thousands.
     """
 
     def __init__(self, tensor: Tensor) -> None:

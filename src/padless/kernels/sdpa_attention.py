@@ -44,10 +44,12 @@ def attend_in_groups(
     values: list[Tensor],
     options: AttentionOptions,
 ) -> Tensor:
-    """Return attention over a packed row, computed for one group of adjacent sequences at a time.
+    """Return attention over a row of concatenated sequences, computed for a few sequences at a time.
 
-    Inputs are `[1, heads, tokens, dim]`, and the output is `[1, tokens, heads, dim]`. `keys` and `values`
-    list the row's tensor and then those from the prefix cache, and `groups` index their concatenation.
+    Inputs are `[1, heads, tokens, dim]`, and the output is `[1, tokens, heads, dim]`. `keys[0]` has this
+    row's keys, and any further entries have the keys of prefixes that earlier microbatches computed. `values`
+    is arranged likewise. Each of `groups` is some adjacent sequences, with the positions in the concatenated
+    `keys` that they attend to.
     """
     if groups[0].key_lengths == groups[0].query_lengths and len(groups) == 1:  # no ancestors to gather
         key, value = (states[0][:, :, groups[0].queries] for states in (keys, values))
@@ -88,7 +90,7 @@ class _GroupedAttention(torch.autograd.Function):
             grad_k.index_add_(2, group.key_positions, k.grad.float())
             grad_v.index_add_(2, group.key_positions, v.grad.float())
         lengths = [states.shape[2] for states in split_keys_and_values(kv)[0]]
-        # Copy the parts, because a view kept by the prefix cache would keep the entire gradient alive.
+        # Copy the parts, because a view kept as a cached prefix's gradient would keep the whole alive.
         grad_kv = [x.to(query.dtype, copy=True) for grad in (grad_k, grad_v) for x in grad.split(lengths, 2)]
         return None, None, grad_q, None if sinks is None else options.sinks.grad, *grad_kv
 

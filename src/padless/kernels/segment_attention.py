@@ -1,8 +1,9 @@
 """Attention over a packed row, in which each token attends only to earlier tokens of its own sequence.
 
-Those include any prefix that it shares with other sequences, or reads from the prefix cache. The cost depends
-on the sequences' lengths, and not on the square of the row's. This module reads and writes the prefix cache
-and applies sliding windows. A GPU flash, CPU flash or SDPA kernel then computes the result.
+Those include any prefix that it shares with other sequences, or that an earlier microbatch computed. The cost
+depends on the sequences' lengths, and not on the square of the row's. This module caches prefixes' keys and
+values between microbatches, and applies sliding windows. A GPU flash, CPU flash or SDPA kernel then computes
+the result.
 """
 
 from functools import cached_property
@@ -87,10 +88,12 @@ class SegmentAttention:
 
 
 class VisibleKeys:
-    """The attention keys that each sequence of a packed row can see through one sliding window size.
+    """Records which attention keys each sequence of a packed row (sequences end to end) may attend to.
 
-    All layers with that window share one instance, which also caches each kernel's index structures. Keys are
-    numbered along the row first, and then along the prefix-cache spans that `cached_indices` selects.
+    That depends on the sliding `window`, so all layers with the same window share one instance, and the index
+    tensors that it builds for the attention kernels. Keys 0 to `width - 1` are the row's own. Higher numbers
+    are keys of prefixes that earlier microbatches computed (`cached_spans`). `cached_indices` lists which of
+    those prefixes the window reaches.
     """
 
     def __init__(

@@ -165,9 +165,10 @@ def plan_varlen_calls(
 ) -> VarlenPlan:
     """Plan the FlashAttention calls for a packed row of `width` tokens.
 
-    Key positions from `width` on refer to the prefix cache. The causal call is split so that no part copies
-    more than `max_keys` keys. Under a sliding window (`windowed`) each query sees a different part of a
-    prefix, so every prefix is copied.
+    Key positions from `width` on refer to cached prefixes, which earlier microbatches computed. The causal
+    call, over each sequence's unshared tokens, is split so that no part copies more than `max_keys` keys.
+    Under a sliding window (`windowed`) each query sees a different part of a prefix, so every prefix is
+    copied.
     """
     levels = [] if windowed else _find_long_prefixes(segments)
     # For each sequence, how many of its prefix tokens are read by the separate, non-causal calls.
@@ -196,8 +197,8 @@ def _build_call(
 ) -> VarlenCall:
     """Build one FlashAttention call from `pairs` of `(query positions, spans of keys that they see)`.
 
-    Key positions are numbered along the packed row and then the prefix cache. `source_start` is the number of
-    the first key in the tensor that this call reads.
+    Key positions are numbered along the packed row and then along the prefixes that earlier microbatches
+    cached. `source_start` is the number of the first key in the tensor that this call reads.
     """
     queries, keys = zip(*pairs)
     query_lengths, key_lengths = [len(span) for span in queries], [sum(map(len, spans)) for spans in keys]
@@ -267,8 +268,9 @@ class VarlenAttention(torch.autograd.Function):
     """Computes attention over a packed row, by making the FlashAttention calls of a `VarlenPlan`.
 
     Inputs are `[1, heads, tokens, dim]`, and the output is `[1, tokens, heads, dim]`. `kv` is the row's keys,
-    the keys of each span read from the prefix cache, and then the values in the same order. It calls the aten
-    operators directly, because the backward of torch's `varlen_attn` drops the log-sum-exp's gradient.
+    the keys of each prefix that an earlier microbatch cached, and then the values in the same order. It calls
+    the aten operators directly, because the backward of torch's `varlen_attn` drops the log-sum-exp's
+    gradient.
     """
 
     @staticmethod
@@ -336,7 +338,7 @@ class VarlenAttention(torch.autograd.Function):
         grad_kv = []
         for sources, tensors in zip((keys, values), split_keys_and_values(kv)):
             for source, members in zip(sources, _group_by_source(tensors, ctx.plan)):
-                # Copy the parts, or a view kept by the prefix cache would keep the entire gradient alive.
+                # Copy the parts, or a view kept as a cached prefix's gradient would keep the whole alive.
                 parts = grads[source].split([member.shape[2] for member in members])
                 grad_kv += [part.to(query.dtype, copy=len(members) > 1) for part in parts]
         grad_q, *grad_kv = (grad.transpose(0, 1)[None] for grad in (grads[q].to(query.dtype), *grad_kv))

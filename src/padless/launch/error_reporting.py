@@ -43,5 +43,9 @@ def show_error(error: BaseException) -> None:
 
 
 def read_reports(folder: Path) -> dict[str, str]:
-    """Return what a child process wrote with `report_to_caller`, by name: its folder, and any error."""
+    """Read the files that a training subprocess left in `folder` for the `padless.train` that started it.
+
+    Return each file's text by its name. "folder" has the path of the run's output folder. After a failure,
+    "mistake" has an error message for the user, or "traceback" has a traceback.
+    """
     return {file.name: file.read_bytes().decode(errors="surrogateescape") for file in folder.iterdir()}

@@ -177,7 +177,8 @@ def run_dispatched(
 def _claim_hardware(dispatch: Dispatch) -> object:
     """Reserve a GPU or a share of the CPU cores for this process, and return the lock that holds it.
 
-    `@cache` makes this run once, since a process cannot change its GPU, and keeps the lock from being freed.
+    The result is cached, so this runs once per process, since a process cannot change its GPU. The cache also
+    keeps the lock from being garbage collected.
     """
     lock = None
     if dispatch.gpus:

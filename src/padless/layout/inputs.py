@@ -29,10 +29,10 @@ class ModelInputs:
     logit_positions: Tensor  # [P] indices into the flattened `input_ids`
     targets: Tensor  # [P] the token id that each of those positions predicts
     output_index: Tensor  # [response tokens] each token's index into the P predictions
-    # The token spans that this microbatch reads from the prefix cache, by cache key. They are numbered as if
+    # The token spans whose keys and values earlier microbatches cached, by cache key. They are numbered as if
     # they were appended to the packed row.
     read_spans: dict[Hashable, range] = field(default_factory=dict)
-    # The token spans of the packed row to write to the prefix cache, by cache key. None crosses from one
+    # The token spans of the packed row whose KV later microbatches read, by cache key. None crosses from one
     # sequence's tokens into the next one's.
     write_spans: dict[Hashable, range] = field(default_factory=dict)
 

@@ -42,7 +42,8 @@ class Segment(NamedTuple):
     in order, and the tokens of `span` attend to those and causally to each other. For "ABC" and "ABD" packed
     as "ABCD", the second sequence has `span=range(3, 4)` and `ancestors=(range(0, 2),)`.
 
-    Positions past the end of the row refer to the prefix cache, as `ModelInputs.read_spans` lists them.
+    Positions past the end of the row refer to prefixes that earlier microbatches computed and cached, as
+    `ModelInputs.read_spans` lists them.
     """
 
     span: range
@@ -122,7 +123,7 @@ class Microbatch:
 
     @cached_property
     def segments(self) -> dict[int, Segment]:
-        """By sequence id, where its tokens lie in the packed row. Tokens in the prefix cache are omitted."""
+        """By sequence id, where its tokens lie in the packed row, omitting those of earlier microbatches."""
         segments, previous = {}, Segment(range(0), ())
         for part in self.slices:
             ancestors, missing = [], part.new_start - part.start
@@ -187,7 +188,7 @@ class PlanLimits:
     ranks: int = 1
     hidden_size: int = 1024  # sets the cost of attention relative to the linear layers
     sharing_costs: bool = False  # true on a GPU, where a microbatch shares prefixes only if that saves work
-    across_passes: bool = True  # whether the model can continue a sequence from the prefix cache
+    across_passes: bool = True  # whether the model can continue a sequence in a later microbatch
 
     def __str__(self) -> str:
         return str(self.size) if self.size else f"up to {self.max_tokens:,} positions"

@@ -52,9 +52,10 @@ def balance_passes(limits: PlanLimits, packers: list[Packer]) -> list[list[Pass]
 
 
 def is_better(limits: PlanLimits, by_rank: list[list[Pass]], than: list[list[Pass]]) -> bool:
-    """Return whether one plan of an update is faster than another, and needs no larger prefix cache.
+    """Return whether one plan of an update is faster than another, and caches no more tokens at once.
 
-    `by_rank` is the new plan and `than` the old one. Each lists every rank's calls of the model, in order.
+    `by_rank` is the new plan and `than` the old one. Each lists every rank's calls of the model, in order. A
+    token is cached while its keys and values are kept for later microbatches.
     """
     is_faster = _estimate_duration(limits, by_rank) < _estimate_duration(limits, than)
     return is_faster and _peak_cached_tokens(by_rank) <= _peak_cached_tokens(than)
@@ -69,7 +70,7 @@ def _estimate_duration(limits: PlanLimits, by_rank: list[list[Pass]]) -> float:
 
 
 def _peak_cached_tokens(by_rank: list[list[Pass]]) -> int:
-    """Return the most tokens that any rank has in its prefix cache at one time."""
+    """Return the most tokens whose keys and values any rank keeps for later microbatches at one time."""
     peak = 0
     for passes in by_rank:
         cached = 0

@@ -49,8 +49,8 @@ class Packer:
     """Packs one rank's sequences into microbatches, filling each until the next sequence does not fit.
 
     Each of `units` is the sequence ids of one row or preference pair, which the loss must receive together.
-    If a unit is too large for one microbatch, it is split over several, and all but the last cache their
-    results.
+    A row or pair that is too large for one microbatch is split over several. The earlier ones then keep their
+    per-token outputs, such as log-probs, so that the loss can be computed after the last.
     """
 
     def __init__(self, limits: PlanLimits, batch: Batch, units: list[SeqIds]) -> None:
@@ -83,7 +83,8 @@ class Packer:
     def build_microbatch(self, seq_ids: SeqIds) -> Microbatch:
         """Return one microbatch that holds these sequences, after which their loss can be computed.
 
-        It omits any leading tokens that an earlier microbatch computes and stores in the prefix cache.
+        It omits any leading tokens that an earlier microbatch computes, since their keys and values are
+        cached.
         """
         return self._assign_losses(self._lay_out(seq_ids), seq_ids)
 
@@ -119,7 +120,7 @@ class Packer:
         """Return each row or preference pair with its token count and estimated cost.
 
         `units` has the sequence ids of each. They must be in lexicographic order of their tokens, and must
-        all continue from the same prefixes in the prefix cache.
+        all continue from the same cached prefixes (leading tokens that earlier microbatches computed).
         """
 
         def size(spans: list[tuple[int, int]]) -> Size:
@@ -157,7 +158,8 @@ class Packer:
     def _split_unit(self, unit: SeqIds) -> Microbatch:
         """Split a row or preference pair that is too large into several microbatches. Return the last.
 
-        The earlier ones cache their results, so that the loss can be computed after the last.
+        The earlier microbatches keep their per-token outputs, such as log-probs, so that the loss can be
+        computed after the last.
         """
         if self.limits.splits_sequences:
             last = self.prefix_planner.split_row(self.prefix_planner.remaining_slices(unit), cache_last=False)
@@ -172,7 +174,7 @@ class Packer:
         return microbatch
 
     def _lay_out(self, seq_ids: SeqIds) -> Microbatch:
-        """Return a microbatch of these sequences, without the leading tokens that the prefix cache holds.
+        """Return a microbatch of these sequences, without leading tokens that earlier ones have cached.
 
         A prefix that several of them have in common is computed only once, if that is cheaper.
         """

@@ -77,9 +77,10 @@ class Plan:
         return all(len(passes) <= 1 for passes in self.passes)
 
     def _balance_passes(self, units_by_rank: list[Units], packers: list[Packer]) -> None:
-        """Switch to microbatches that cost the same on all ranks, if they beat the greedily packed ones.
+        """Repack the microbatches so that those that run at the same time cost about the same on all ranks.
 
-        They must be faster, and need no larger prefix cache.
+        The new packing replaces the greedy one only if it is estimated to be faster, and if it keeps no more
+        prefixes' keys and values in memory between microbatches.
         """
         packers = [
             packer if units == old_units else Packer(self.planner, self.batch, units)

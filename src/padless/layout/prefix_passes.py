@@ -1,4 +1,4 @@
-"""Decides which prefixes are computed in microbatches of their own, and then read from the prefix cache.
+"""Decides which prefixes get microbatches of their own, which cache their keys and values for later ones.
 
 A prefix is cached when the sequences that start with it are too many for one microbatch, or when a single
 sequence is over the token budget.
@@ -45,7 +45,10 @@ class _Fork(NamedTuple):
 
 
 class PrefixPlanner:
-    """Builds the microbatches that fill one rank's prefix cache, and tracks what each sequence has cached."""
+    """Builds one rank's microbatches that compute prefixes and cache their keys and values for later ones.
+
+    It also tracks how many leading tokens of each sequence those microbatches cover.
+    """
 
     def __init__(self, limits: PlanLimits, batch: Batch) -> None:
         self.limits, self.batch = limits, batch
@@ -58,11 +61,11 @@ class PrefixPlanner:
         return self._cached.get(seq_id, (0, ()))[1]
 
     def cached_length(self, seq_id: int) -> int:
-        """Return how many of a sequence's leading tokens will be read from the prefix cache."""
+        """Return how many of a sequence's leading tokens an earlier microbatch computes and caches."""
         return self._cached.get(seq_id, (0, ()))[0]
 
     def remaining_slices(self, seq_ids: SeqIds) -> list[SequenceSlice]:
-        """Return the part of each sequence that is not in the prefix cache, and so must still be computed.
+        """Return the part of each sequence that no earlier microbatch caches, and so must be computed.
 
         The parts are ordered so that common prefixes are adjacent. A sequence that is cached in full is left
         out.
@@ -138,8 +141,8 @@ class PrefixPlanner:
     def split_row(self, row: list[SequenceSlice], cache_last: bool = True) -> Microbatch:
         """Cut packed sequences into microbatches that fit the token budget, and return the last one.
 
-        All but the first are full. Each stores its keys and values in the prefix cache, for the later ones to
-        attend to. With `cache_last=False` the last does not, so that the caller can compute a loss after it.
+        All but the first are full. Each caches its keys and values, for the later ones to attend to. With
+        `cache_last=False` the last does not, so that the caller can compute a loss after it.
         """
         assert self.limits.max_tokens
         ends = range(count_new_tokens(row), 0, -self.limits.max_tokens)[::-1]
@@ -162,7 +165,11 @@ class PrefixPlanner:
         return microbatches[-1]
 
     def cache_outputs(self, microbatch: Microbatch) -> None:
-        """Plan to run a microbatch of complete sequences early, and cache its outputs for a later loss."""
+        """Plan to cache a microbatch's per-token outputs, such as log-probs, for a later microbatch's loss.
+
+        For example, if a preference pair does not fit in one microbatch, one reply runs first, and its
+        log-probs are kept until the other reply has run.
+        """
         self.microbatches.append(microbatch)
         for part in microbatch.slices:
             self._cached[part.seq_id] = part.stop, (microbatch,)

@@ -22,7 +22,8 @@ class Pass(NamedTuple):
 def schedule_scoring(microbatches: list[Microbatch], prefixes: list[Microbatch]) -> list[Pass]:
     """Return a forward-only pass for each microbatch, preceded by any prefix that it is the first to read.
 
-    `prefixes` are the microbatches that fill the prefix cache. Each must be listed after those that it reads.
+    `prefixes` are the microbatches that compute prefixes and cache their keys and values for later
+    microbatches. Each must be listed after those whose cached results it reads.
     """
     order = {prefix: index for index, prefix in enumerate(prefixes)}
     needs = [
@@ -42,8 +43,8 @@ def schedule_scoring(microbatches: list[Microbatch], prefixes: list[Microbatch])
 def schedule_training(scoring_passes: list[Pass]) -> list[Pass]:
     """Convert a forward-only schedule into one for training, in which every microbatch runs backward.
 
-    A microbatch that fills the prefix cache runs twice: forward only at first, and then forward and backward
-    after the last microbatch that reads it.
+    A microbatch that caches a prefix's keys and values for later microbatches runs twice: forward only at
+    first, and then forward and backward after the last microbatch that reads it.
     """
     passes = []
     for microbatch, _, frees in scoring_passes:
@@ -61,8 +62,9 @@ def pad_with_dummies(by_rank: list[list[Pass]], dummy: Pass) -> list[list[Pass]]
 def align_ranks(by_rank: list[list[Pass]], dummy: Microbatch) -> list[list[Pass]]:
     """Line up the ranks' schedules so that at any time all ranks run backward or none does, as FSDP needs.
 
-    While another rank runs a forward-only pass to fill its prefix cache, a rank runs its own next
-    forward-only pass early. If it has none, it runs the `dummy` microbatch.
+    While another rank runs a forward-only pass to cache a prefix's keys and values for its later
+    microbatches, a rank runs its own next forward-only pass early. If it has none, it runs the `dummy`
+    microbatch.
     """
     backwards = [[pass_ for pass_ in passes if pass_.backward] for passes in by_rank]
     forward_groups = [_group_forward_passes(passes) for passes in by_rank]
@@ -74,7 +76,7 @@ def align_ranks(by_rank: list[list[Pass]], dummy: Microbatch) -> list[list[Pass]
         while any(due):
             for passes, group, later_groups in zip(aligned, due, forward_groups):
                 if not group and later_groups:
-                    group = later_groups[0][1]  # only the next group runs early, to bound the prefix cache
+                    group = later_groups[0][1]  # only the next group runs early, to bound cached keys/values
                 passes.append(group.popleft() if group else Pass(dummy, backward=False))
         for passes, pass_ in zip(aligned, backward_passes):
             passes.append(pass_)

@@ -1,8 +1,8 @@
 """Applies `torch.compile` to each transformer block, and to the LM head's reduction of logits.
 
-The reduction turns a chunk of logits into per-token values, such as log-probs. Both are compared with eager
-mode before they are used: the blocks at start-up on the run's own weights, and each kind of reduction when it
-is first used.
+The reduction turns a chunk of logits into per-token values, such as log-probs. The compiled code is compared
+with eager mode before it is used: the blocks at start-up on the run's own weights, and each kind of reduction
+when it is first used.
 """
 
 import logging
@@ -103,8 +103,8 @@ class Compiler:
     ) -> tuple[Tensor, Tensor | None]:
         """Reduce a chunk of logits to per-token values, such as log-probs, with the compiled kernel.
 
-        Each new value of `settings` is first compared with eager mode, and runs eagerly if the results
-        differ.
+        `settings` are the reduction's other arguments. The first time that they have a new value, the kernel
+        is compared with eager mode. If the results differ, calls with that value run eagerly.
         """
         if self._checks_head and settings not in self.head_failures:
             reason = failure_reason(self._check_head, raw_logits, targets, settings)
@@ -257,8 +257,8 @@ class _ComparingCompiler:
     def check_moe_blocks(self) -> None:
         """Check the MoE blocks of the latest forward pass by their median error against eager mode.
 
-        Rounding sends a few tokens to other experts, which can make a single block's error large. So the
-        tolerance is wider too.
+        Rounding sends a few tokens to other experts, which can make a single block's error large. The
+        tolerance is also wider than for dense blocks.
         """
         if self._moe_differences and not self.reason:
             self.reason = failure_reason(median_low(self._moe_differences).require_small, MOE_SLACK)

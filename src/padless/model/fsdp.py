@@ -192,9 +192,9 @@ class ShardedModel(ParallelModel[S]):
     def before_backward(self, is_last: bool) -> None:
         """Tell FSDP whether this is the last backward pass before the optimizer step.
 
-        Only the last one waits for the gradient reductions, so earlier reductions overlap with the next
-        microbatch. Under HSDP only the last one all-reduces over replicas, so it must use the same parameters
-        as the earlier ones.
+        Only the last backward pass waits for the gradient reductions, so earlier reductions overlap with the
+        next microbatch. Under HSDP only the last one all-reduces over replicas, so it must use the same
+        parameters as the earlier ones.
         """
         root = cast(FSDPModule, self.module)
         root.set_is_last_backward(is_last)

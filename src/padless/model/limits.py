@@ -1,7 +1,7 @@
 """Reads from a model's config the limits on how it can be trained, such as its context length.
 
-The numerical check at start-up uses short sequences, so it would miss them. Each `why_not_*` function returns
-the reason for a limit, as a clause for an error message, or None.
+Running the model on test sequences at start-up would not reveal these limits, because those sequences are
+short. Each `why_not_*` function returns the reason for a limit, as a clause for an error message, or None.
 """
 
 from typing import Any

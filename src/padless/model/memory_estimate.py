@@ -81,8 +81,8 @@ class MemoryEstimate:
     chunked_head: bool = True  # whether the LM head computes logits in chunks
     compiled: bool = False  # whether the blocks run under torch.compile
     stays_gathered: bool = False  # FSDP keeps the weights unsharded through an update's microbatches
-    largest_example: int = 0  # in distinct tokens. A budget that holds it needs no prefix cache
-    prefix_tokens: int = 0  # the most tokens in the prefix cache, under a smaller budget
+    largest_example: int = 0  # in distinct tokens. A smaller budget splits it across microbatches
+    prefix_tokens: int = 0  # the most tokens whose KV is kept between microbatches, under a smaller budget
 
     @classmethod
     def from_config(
@@ -158,8 +158,9 @@ class MemoryEstimate:
     def prefix_cache_bytes(self, budget: int, exclude_tokens: int = 0) -> int:
         """Return the bytes of attention keys and values, and their gradients, kept between microbatches.
 
-        They are kept when an example does not fit in one microbatch of `budget` tokens. `exclude_tokens` is a
-        number of cached tokens that the caller has already accounted for.
+        An example that does not fit in one microbatch of `budget` tokens is split, and its later microbatches
+        attend to the keys and values of its earlier ones. `exclude_tokens` is a number of cached tokens that
+        the caller has already accounted for.
         """
         if self.largest_example <= budget:
             return 0

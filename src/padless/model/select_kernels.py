@@ -80,7 +80,7 @@ def select_nf4_kernel(model: Any, checks: FastPathChecks, dtype: torch.dtype) ->
 def check_nf4_kernel(matrices: Iterable[Nf4Weight], device: torch.device, dtype: torch.dtype) -> None:
     """Check bitsandbytes' NF4 dequantisation against plain torch, on one matrix of each shape.
 
-    It checks both `dtype` and fp32, which the other start-up checks run in.
+    It checks fp32 as well as `dtype`, because the model is also tested in fp32 at start-up.
     """
     for nf4 in {(matrix.shape, matrix.block): matrix for matrix in matrices}.values():
         nf4 = replace(nf4, factors=(), use_kernel=False)
@@ -94,7 +94,8 @@ def check_nf4_kernel(matrices: Iterable[Nf4Weight], device: torch.device, dtype:
 def select_kernels(probe: Probe, checks: FastPathChecks, dtype: torch.dtype) -> None:
     """Select the LM head, attention and recurrent kernels of `probe.policy`.
 
-    Each fast implementation is used only if it passes its check. `probe` holds the test sequences.
+    Each fast implementation is used only if it reproduces a reference result. `probe` holds the model and
+    some test sequences.
     """
     policy, device = probe.policy, probe.device
     head = FusedHead.from_config(policy.model.config.get_text_config())

@@ -12,7 +12,7 @@ from padless.report.metrics import metric_title
 
 
 def create_dashboard(entity: str | None, project: str) -> str:
-    """Save the workspace as a new view of the project, and return its URL."""
+    """Create a dashboard of padless's metrics in a Weights & Biases (W&B) project, and return its URL."""
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     try:
         if not wandb.login(prompt=False):

@@ -191,7 +191,7 @@ def arrange_charts(
 def comparison_charts(ranking: Ranking, settings: list[VariedSetting], styles: list[RunStyle]) -> list[Chart]:
     """Return charts of the metric that ranks the runs, one against each numeric setting that they vary.
 
-    If they vary none, the result is one bar chart with a bar for each run.
+    If the runs vary no numeric setting, the result is one bar chart with a bar for each run.
     """
     key, values = ranking.column.key, ranking.values
     if _is_constant(list(values.values())):

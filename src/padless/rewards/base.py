@@ -58,8 +58,8 @@ def describe_completion(completion: Completion) -> str:
 class WorkerFunctions:
     """The functions of one Python file, which is imported and called in a subprocess.
 
-    With an environment they run in its subprocess, `env_worker`, so that they can read the environment
-    objects. Otherwise they get their own subprocess, which is restarted if it has ended.
+    If the run has an environment, the functions run in its subprocess, `env_worker`, so that they can read
+    the environment objects. Otherwise they get their own subprocess, which is restarted if it has ended.
     """
 
     def __init__(self, path: Path, gpu: int | None = None, env_worker: Worker | None = None) -> None:

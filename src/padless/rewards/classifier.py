@@ -183,8 +183,8 @@ class ClassifierReward:
 def _build_escaper(tokenizer: Any, eos: int | list[int] | None) -> SpecialTokenEscaper:
     """Return an object that keeps special tokens in a message as plain text, so they cannot fake a turn.
 
-    It covers the chat template's turn delimiters, as in training, or all special tokens if the template is
-    missing or cannot be analysed.
+    The tokens that it escapes are the chat template's turn delimiters, as in training, or all special tokens
+    if the template is missing or cannot be analysed.
     """
     if template := tokenizer.chat_template:
         with suppress(UserError):

@@ -165,7 +165,7 @@ def _read_marked_line(line: str, wants_number: bool, is_last: bool, is_only: boo
 def _find_last_boxes(reply: str) -> tuple[int, int]:
     """Return the span of the last `\\boxed{}`, or (0, 0) if there is none.
 
-    Boxes joined to it, as in `\\boxed{1} or \\boxed{2}`, are part of the span.
+    Boxes joined to the last one, as in `\\boxed{1} or \\boxed{2}`, are part of the span.
     """
     start = end = 0
     while box := _BOX.search(reply, end):

@@ -77,7 +77,7 @@ class Notation:
     equal: Callable[[str, str], bool]
 
     def find_all(self, text: str) -> list[re.Match[str]]:
-        """Return the matches in the text that are not part of a longer number or formula."""
+        """Find this notation (such as a date) in `text`, except inside a longer number or formula."""
         return list(re.finditer(rf"(?<![\w^/+-])(?<!\d[.:,])(?:{self.pattern})(?![\w^/+\\]|[-.:]\d)", text))
 
 

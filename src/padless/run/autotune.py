@@ -116,7 +116,8 @@ def fullest_microbatches(planner: Planner, longest: int, max_rows: int, unit_siz
 def _split_longest_sequence(planner: Planner, budget: int, longest: int, max_rows: int) -> list[Pass]:
     """Return dummy forward passes that measure the memory of splitting a sequence across microbatches.
 
-    They compute the longest possible prefix piece by piece, and then a full microbatch that attends to it.
+    The passes compute the longest possible prefix piece by piece, and then a full microbatch that attends to
+    it.
     """
     if longest <= budget:
         return []

@@ -69,7 +69,8 @@ def dry_run(job: Job, ranks: Ranks, logger: Logger) -> None:
 def _estimate_gpu_memory(job: Job, world_size: int, device: torch.device) -> tuple[int | None, str | None]:
     """Return the default `microbatch.max_tokens`, and a line of text on the GPU memory that the run needs.
 
-    They are for a GPU of `assume.gpu_gib` if that is set, or else for the real one. Both are None on a CPU.
+    Both assume a GPU with `assume.gpu_gib` GiB if that is set, or else the real GPU. With neither, both are
+    None.
     """
     precision = job.cfg.train.precision
     if job.cfg.assume.gpu_gib:

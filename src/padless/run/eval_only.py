@@ -38,9 +38,9 @@ def prepare_eval_jobs(
 ) -> tuple[Job, Job]:
     """Tokenise the data in two ways for `eval_only`, and return a `Job` for each.
 
-    The first has the data in the recipe's format, such as preference pairs, for the recipe's own metrics. The
-    second has only the prompts, to sample completions for the rewards. If only one applies, it is returned
-    twice.
+    The first job has the data in the recipe's format, such as preference pairs, for the recipe's own metrics.
+    The second job has only the prompts, to sample completions for the rewards. If only one of the two formats
+    applies, its job is returned twice.
     """
     cfg = replace(cfg, train=replace(cfg.train, max_steps=0), lora=replace(cfg.lora, rank=0))
     if spec.has_rollouts:
@@ -177,9 +177,9 @@ class EvalOnlyLoop:
         raise _EvaluationDone
 
     def _complete_recipe_metrics(self) -> Metrics:
-        """Return the recipe's metrics plus the defaults for its data, such as the loss on held-out replies.
+        """Return the recipe's metrics plus the standard ones for its kind of data, such as held-out loss.
 
-        Also print which reference model they used, if any.
+        Also print which reference model the evaluation used, if any.
         """
         job, metrics, say = self._job, self._recipe_metrics, self._logger.console.say
         used_reference = metrics and self._models.has_reference

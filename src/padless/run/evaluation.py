@@ -128,7 +128,8 @@ def merge_set_metrics(job: Job, metrics_by_set: dict[str, Metrics]) -> Metrics:
 def _pooled(job: Job, by_set: dict[str, T]) -> list[T]:
     """Return the values in `by_set` of the evaluation sets that `eval/<metric>` averages over.
 
-    Those are the held-out splits of the training datasets or, if there are none, all evaluation sets.
+    That average is over the held-out splits of the training datasets or, if there are none, over all
+    evaluation sets.
     """
     splits = [value for name, value in by_set.items() if not job.data_sources[name].is_eval_set]
     return splits or list(by_set.values())

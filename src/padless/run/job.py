@@ -160,7 +160,7 @@ class Job:
     def should_compile(self, on_gpu: bool, world_size: int) -> bool:
         """Return whether to use `torch.compile`. `train.compile=auto` does if the run is long enough.
 
-        It goes by the total number of steps, not by those left, so a resumed run makes the same choice.
+        The run's length is its total number of steps, not those left, so a resumed run makes the same choice.
         """
         train = self.cfg.train
         if train.compile != "auto":
@@ -309,9 +309,9 @@ def build_sampler(
 
 
 def fit_defaults_to_data(job: Job, invocation: Invocation) -> Job:
-    """Adapt config defaults, such as the batch size, to the loaded data. Return the job with a new sampler.
+    """Adapt config defaults, such as the batch size, to the loaded data, and return the job.
 
-    The sampler stays the same if the batch size does.
+    If the batch size has changed, the returned job has a new batch sampler.
     """
     cfg, batch_size = job.cfg, job.cfg.train.batch_size
     num_rows = None if cfg.eval_only else job.sampler.size

@@ -140,7 +140,7 @@ class TrainingLoop:
             console.print_closing_table(logger.folder.history(), completion_before, preview_after, exported)
 
     def save(self, checkpoints: CheckpointManager | None = None) -> None:
-        """Save a checkpoint of the last completed step. `checkpoints` replaces the run's own manager."""
+        """Save a checkpoint of the last completed step, with `checkpoints` or else the run's own manager."""
         if not self.state.step:
             return
         stored = self._identity | {"wandb_id": self._wandb_id, "progress": vars(self.state)}

@@ -51,8 +51,8 @@ COMPILED = "compiled blocks"
 class Models:
     """A run's models, each in a `Learner` (model wrapper). The policy loads at once, the others on demand.
 
-    With `generates`, the fast decoding code is checked while the policy loads. A later check would have to
-    load the model again.
+    With `generates`, padless's fast decoder is compared with transformers' own code while the policy loads,
+    because doing so later means loading the model again.
     """
 
     def __init__(
@@ -200,8 +200,8 @@ class Models:
     def _trade_speed_for_memory(self, gpu: GpuMemory) -> bool:
         """Turn off the two speed-ups that cost memory, and return whether either was on.
 
-        They keep the LM head's logits for the backward pass, and FSDP's weights unsharded between
-        microbatches.
+        One keeps the LM head's logits for the backward pass, and the other keeps FSDP's weights unsharded
+        between microbatches.
         """
         policy = self.policy.weights.module
         keeps_logits = isinstance(policy, Policy) and policy.head and policy.head.keeps_all_chunks
@@ -269,7 +269,7 @@ class Models:
         return sorted(ids)
 
     def _add_lora(self, model: Any, token_ids: list[int]) -> list[int]:
-        """Add the run's LoRA adapters, if any. Return those of `token_ids` that got trainable rows."""
+        """Add the run's LoRA adapters, if any. Return the `token_ids` whose embeddings it made trainable."""
         if self.cfg.lora.rank:
             add_lora(model, self.cfg.lora, self.cfg.seed)
         return token_ids if add_token_rows(model, token_ids) else []
@@ -340,7 +340,8 @@ class Models:
     def _select_decoder_late(self) -> DecoderChoice:
         """Choose the decoding implementation when a non-RL recipe, such as SFT, first generates.
 
-        The checks load the model again, because the policy has been cast and perhaps sharded by now.
+        The fast decoder is used only if it reproduces transformers' results. That test needs an unsharded
+        fp32 model, so the model is loaded again: the policy has been cast and perhaps sharded by now.
         """
         policy, first_probe = self._load_frozen_policy(self.cfg.model), self.fast_paths.probe
         with self._explain_out_of_memory(), run_in_fp32(policy, self.ranks.device):

@@ -113,8 +113,8 @@ def require_prefetched_rollout(step: Step, cfg: EngineConfig) -> None:
 def why_off_policy(step: Step, cfg: EngineConfig, max_gap: float, metrics: dict[str, float]) -> str | None:
     """Return an error message if vLLM's log-probs are too far from the policy's to train on, or else None.
 
-    Samples from older weights (`engine.max_staleness`) always pass, because their gap also includes how far
-    the policy has moved since.
+    Samples from older weights (`engine.max_staleness`) never give an error, because their log-prob difference
+    also includes how far the policy has moved since.
     """
     gap = metrics.get("logprob_gap", 0)
     if gap <= max_gap or step.metrics().get("rollout/staleness", cfg.max_staleness):

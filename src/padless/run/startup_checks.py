@@ -1,7 +1,7 @@
 """Chooses a model's kernels, padding layout and decoding implementation, by running the start-up checks.
 
-The checks themselves are elsewhere, such as in `model/self_check.py`. Config settings are checked earlier, by
-`model/validation.py`.
+Each check compares an optimised implementation with a reference one, and is defined elsewhere, such as in
+`model/self_check.py`. Config settings are checked earlier, by `model/validation.py`.
 """
 
 from dataclasses import dataclass, replace
@@ -46,7 +46,7 @@ def select_fast_paths(
     keep_logits: bool = False,
     is_teacher: bool = False,
 ) -> FastPaths:
-    """Give a freshly loaded model the fastest kernels that pass their checks. All ranks must call it.
+    """Give a freshly loaded model the fastest kernels that match a reference. All ranks must call it.
 
     `keep_logits` lets the fused LM head keep its logits for the backward pass on a GPU, which is faster but
     takes memory. With `is_teacher`, the FlashAttention version stays as it was chosen for the policy, because

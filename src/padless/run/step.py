@@ -53,7 +53,7 @@ class Step:
     def updates(self, batch: Batch) -> list[list[int]]:
         """Split a batch into minibatches, and return the row indices for each optimizer update.
 
-        There are `train.minibatches` of them in each of the `train.update_epochs` passes over the batch.
+        There are `train.minibatches` updates in each of the `train.update_epochs` passes over the batch.
         """
         updates = self._job.split_into_updates(batch, self.number)
         self.batch = batch

@@ -138,7 +138,7 @@ async def check_server(server: VllmClient, requirements: ServerRequirements) -> 
 async def score_probe(server: VllmClient, probe: list[int], adapter: bool) -> list[float]:
     """Return the server's log-prob of each token in `probe`, a short test text, except for the first.
 
-    They are at temperature 1. The request may wait in the server's queue, so it has no time limit.
+    The log-probs are at temperature 1. The request may wait in the server's queue, so it has no time limit.
     """
     scored = (await server.next_token(probe, adapter, limited=False, prompt_logprobs=0))["prompt_logprobs"]
     return [entry[str(token)]["logprob"] for token, entry in zip(probe[1:], scored[1:], strict=True)]
@@ -212,10 +212,11 @@ def _layer_kind(name: str) -> str:
 
 
 def _noise_stds(weights: ParallelModel[Policy], kind: str | None) -> dict[str, float]:
-    """Return the standard deviation of the test noise for each LoRA tensor that starts at zero, by name.
+    """Return, by name, the standard deviation of the noise to add to each zero-initialised LoRA tensor.
 
-    Those are each adapter's zero-initialised matrix and the changes to trained embedding rows. They are still
-    small after a resume, so flipping one of their bits would not change the log-probs visibly.
+    To test that vLLM loads the weights that it is sent, `perturb_weights` changes them temporarily, mostly by
+    flipping a mantissa bit. That has no visible effect on tensors at or near zero: LoRA's zero-initialised
+    matrices and the offsets of trained embedding rows. So those get random noise instead.
     """
     names = {id(parameter): name for name, parameter in weights.module.named_parameters()}
     noise_stds = {}

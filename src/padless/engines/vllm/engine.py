@@ -236,8 +236,8 @@ class VllmEngine:
     def clock(self) -> dict[str, float]:
         """Return the cumulative seconds for each of three timers, by name.
 
-        They count the trainer's wait for completions, the time to send weights, and `waiting_for_training`:
-        the time in which this rank had no rollout in progress on the servers.
+        The timers count the trainer's wait for completions, the time to send weights, and
+        `waiting_for_training`: the time in which this rank had no rollout in progress on the servers.
         """
         return self._background.start(self._read_clock()).result()
 

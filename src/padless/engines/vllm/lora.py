@@ -79,7 +79,8 @@ def why_no_lora_server(
 def find_unservable_tensor(weights: ParallelModel[Policy]) -> str | None:
     """Describe the first trained tensor that a vLLM adapter cannot hold, or return None if there is none.
 
-    This catches what the settings do not show, such as the layers that `all-linear` has matched.
+    This inspects the model, because the LoRA config does not show everything, such as the layers that
+    `all-linear` has matched.
     """
     weights.release()
     for adapted in named_adapted_tensors(weights.module.model):

@@ -101,7 +101,7 @@ def open_group(world_size: int, device: torch.device, seconds: float) -> tuple[b
 class NcclConnection:
     """Speaks vLLM's weight-transfer protocol with one server, from the main thread of the main rank.
 
-    Each server has its own group, so that one server's death leaves no other waiting in a broadcast.
+    Each server has its own NCCL group, so that one server's death leaves no other waiting in a broadcast.
     """
 
     def __init__(self, server: VllmClient, background: BackgroundLoop, device: torch.device) -> None:
@@ -288,7 +288,7 @@ class WeightBroadcaster:
 def _apply(transfers: list[_Transfer], step: Callable[[NcclConnection], None]) -> list[_Transfer]:
     """Call `step` on each transfer's connection, and return the transfers for which it succeeded.
 
-    Each of the others has its connection closed, and the error set on its future.
+    A transfer for which it failed has its connection closed, and the error set on its future.
     """
     for transfer in transfers:
         try:

@@ -59,7 +59,7 @@ FIXED_ENV = {
 class UserFlags:
     """The flags that the user passes through to vLLM, which override those that padless would set.
 
-    They are parsed as vLLM parses them: `_` may stand for `-`, a name may be abbreviated, and `--config`
+    The flags are parsed as vLLM parses them: `_` may stand for `-`, a name may be abbreviated, and `--config`
     names a YAML file of more flags.
     """
 

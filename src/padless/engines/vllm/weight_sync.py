@@ -242,7 +242,8 @@ class WeightSyncer:
     async def follow(self, latest: Callable[[], WeightUpdate]) -> NoReturn:
         """Keep the server on the weights that `latest()` returns, checking after every `wake`.
 
-        It also polls, so that `engine.timeout` starts counting as soon as an idle server hangs or restarts.
+        It also checks at regular intervals, so that `engine.timeout` starts counting as soon as an idle
+        server hangs or restarts.
         """
         while True:
             self._woken.clear()

@@ -69,7 +69,7 @@ class CpuFlashAttention(torch.autograd.Function):
     """Attention over a packed row, computed one tile (block of the attention matrix) at a time.
 
     Inputs are `[1, heads, tokens, dim]`, and the output is `[1, tokens, heads, dim]`. `kv` is the row's keys,
-    the keys of each span read from the prefix cache, and then the values in the same order.
+    the keys of each prefix that an earlier microbatch cached, and then the values in the same order.
     """
 
     @staticmethod

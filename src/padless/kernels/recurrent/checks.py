@@ -110,8 +110,9 @@ def probe_case(
 ) -> tuple[RecurrenceInputs, Weights, Callable[..., Any]]:
     """Return `(inputs, weights, reference formula)` for testing a small version of a recurrent layer.
 
-    The random inputs have the dtypes that a model passes, and decay slowly enough that the initial state
-    matters. The formula maps `(recurrence, state, *one token's inputs)` to the output and the next state.
+    The inputs are random, in the dtypes that a model passes. Their decay rates are small, so that the layer's
+    initial state still affects the last of the `length` tokens. The reference formula maps `(recurrence,
+    state, *one token's inputs)` to the output and the next state.
     """
     recurrence, rows = layer.recurrence, (ROWS, length)
     if isinstance(recurrence, Convolution):

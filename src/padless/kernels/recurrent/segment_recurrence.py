@@ -52,8 +52,8 @@ class SegmentRecurrence:
     """Runs the recurrent layers on one packed microbatch, continuing each sequence from its prefix.
 
     `read_spans` are the prefixes that earlier microbatches computed, whose final recurrent states it reads
-    from the prefix cache. `write_spans` are the prefixes that later microbatches continue, whose final states
-    it caches. A cached state has no batch dimension.
+    from `cache`. `write_spans` are the prefixes that later microbatches continue, whose final states it
+    caches. A cached state has no batch dimension.
     """
 
     def __init__(
@@ -140,8 +140,8 @@ class SegmentRecurrence:
     def _state_positions(self) -> set[int]:
         """The token positions after which a recurrent layer's state must be saved.
 
-        Either other tokens of this microbatch start from that state, or it goes into the prefix cache for a
-        later microbatch.
+        Either other tokens of this microbatch start from that state, or it is cached for a later microbatch
+        that continues the sequence.
         """
         return {piece.previous for pieces in self._calls for piece in pieces} | set(self.write_positions)
 

@@ -132,7 +132,7 @@ def peft_targets(model: Any, lora: LoraConfig) -> dict[str, Any]:
 def _peft_default_targets(model: Any, lora: LoraConfig) -> dict[str, Any]:
     """Return `peft.LoraConfig` arguments that let peft resolve `target_modules` by itself.
 
-    They exclude only vision and audio encoders, and layers that peft cannot adapt.
+    The arguments exclude only vision and audio encoders, and layers that peft cannot adapt.
     """
     not_adapted = dict.fromkeys(MAMBA_TYPES, "out_proj") | {"llama4_text": "router"}
     skipped = lora.target_modules == ALL_LINEAR and not_adapted.get(model.config.model_type)
