@@ -235,7 +235,7 @@ class Batch:
         width: R, which is at least the length of the longest response. A loss must not depend on it.
         longest: The length of the step's longest sequence, which `padding=global` pads to.
         paired: Whether rows 2i and 2i + 1 form a pair, which a loss always receives together.
-        episodes: `[N]`, each row's `Episode`, or None for a row that is a plain sequence.
+        episodes: `[N]`, each row's `Episode`, or None for a row that is not an episode.
     """
 
     sequences: tuple[Sequence, ...]
@@ -328,12 +328,12 @@ class Batch:
 
     @cached_property
     def seq_ids(self) -> list[range]:
-        """For each row, the indices of its sequences in `sequences`."""
+        """For each row of the batch (one sample or episode), the indices of its sequences in `sequences`."""
         return [range(*ends) for ends in pairwise(accumulate(self.sizes, initial=0))]
 
     @cached_property
     def seq_rows(self) -> list[int]:
-        """For each sequence, the index of its row."""
+        """For each sequence, the index of the batch row (one sample or episode) that it belongs to."""
         return [row for row, size in enumerate(self.sizes) for _ in range(size)]
 
     @cached_property

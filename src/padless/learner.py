@@ -231,7 +231,7 @@ class Learner:
         local_outputs: dict[int, Tensor],
         columns: dict[str, Tensor],
     ) -> bool:
-        """Raise unless the loss is a sum over rows, and return whether the check was conclusive.
+        """Raise unless the loss is a sum over samples, and return whether the check was conclusive.
 
         Every rank must call this. `local_outputs` has the model's outputs, by row, for those of the rows to
         check that this rank computed.

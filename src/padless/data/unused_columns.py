@@ -1,7 +1,7 @@
-"""Raise if an unused column seems to matter for training (`data.strict_columns`).
+"""Raise if a dataset column that training would ignore looks necessary (`data.strict_columns`).
 
-Such columns are a passage that the prompt refers to, a label that marks the reply as bad, a reply that the
-messages lack, and an image or other media.
+Such a column holds a passage that the prompt refers to, a label that marks the reply as bad, a reply that the
+messages lack, or an image or other media.
 """
 
 import re
@@ -50,7 +50,11 @@ _PLACEHOLDER = re.compile(
 
 
 class UnusedColumnChecker:
-    """Raises if a row's unused column seems to matter. The error says how to use or ignore the column."""
+    """Raises if training would ignore a dataset column that seems to hold context, a label, a reply or media.
+
+    It judges by the column's name and contents. The error says how to use the column, or how to ignore it
+    explicitly.
+    """
 
     def __init__(self, mapper: ColumnMapper) -> None:
         self._mapper, self.data = mapper, mapper.data

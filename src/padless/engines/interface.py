@@ -56,7 +56,7 @@ class Detokenizer(Protocol):
 
 
 class Workload(NamedTuple):
-    """Upper bounds on the number and length of a rollout's requests, from which the KV cache is sized."""
+    """Upper bounds on the number and length of one generation batch's requests, to size the KV cache."""
 
     max_requests: int  # unfinished at one time
     max_length: int  # tokens of a prompt and its completion
@@ -67,7 +67,7 @@ class Engine(Protocol):
     """An engine that decodes on the caller's thread, with the weights that are being trained."""
 
     def session(self, workload: Workload) -> AbstractContextManager[None]:
-        """Open the engine for one rollout, during which the weights must not change.
+        """Open the engine to generate one batch of episodes, during which the weights must not change.
 
         All ranks must call it.
         """

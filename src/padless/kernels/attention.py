@@ -183,9 +183,10 @@ def _attend_eagerly(
 
 
 def group_segments(segments: list[Segment], max_keys: int) -> list[list[Segment]]:
-    """Group adjacent sequences of a packed row so that each group has at most `max_keys` attention keys.
+    """Group adjacent sequences of a packed row so that each group attends to at most `max_keys` tokens.
 
-    A shared prefix counts once for each sequence that reads it. A longer sequence forms a group of its own.
+    A shared prefix counts once for each sequence that reads it. A sequence of more than `max_keys` tokens
+    forms a group of its own.
     """
     groups: list[list[Segment]] = []
     num_keys = 0

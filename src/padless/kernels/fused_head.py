@@ -1,9 +1,9 @@
-"""The LM head, fused with the reduction of its logits to one number for each position, such as a log-prob.
+"""The LM head, fused with the reduction of its logits to one number for each token, such as a log-prob.
 
-Logits are computed a chunk of positions at a time, so the `[positions, vocabulary]` matrix never exists in
-full. The gradient of each position's number with respect to its logits is known in the forward pass, up to
-the factor that the loss gives that position. So three matmuls serve any loss: one for the logits, and one
-each for the gradients of the hidden states and of the weight.
+A *position* is a token at which logits are needed. Logits are computed a chunk of positions at a time, so the
+`[positions, vocabulary]` matrix never exists in full. The gradient of each position's number with respect to
+its logits is known in the forward pass, up to the factor that the loss gives that position. So three matmuls
+serve any loss: one for the logits, and one each for the gradients of the hidden states and of the weight.
 
 In shapes, P is the number of positions, p the number in one chunk, and V the size of the vocabulary.
 """
@@ -97,11 +97,11 @@ class FusedHead:
         kernel: Any = None,
         rows: Any = None,
     ) -> Tensor:
-        """Apply the LM head to `[positions, hidden]` states, and return one fp32 value for each position.
+        """Apply the LM head to `[positions, hidden]` states, and return one fp32 number for each position.
 
-        `logits_fn` defines the value, which is differentiable. `kernel` is a compiled replacement for
-        `reduce_logits_in_blocks`. `rows` holds the trained rows of the head's weight, if `lora.tokens` is
-        set.
+        `logits_fn` defines that number, such as a log-prob, and it is differentiable. `kernel` is a compiled
+        replacement for `reduce_logits_in_blocks`. `rows` holds the trained rows of the head's weight matrix,
+        if `lora.tokens` is set.
         """
         hidden = hidden.to(linear.weight.dtype)  # Mamba's hidden states stay in fp32
         delta_ids, delta_logits = (rows.ids, F.linear(hidden, rows.delta)) if rows else (None, None)
@@ -118,9 +118,10 @@ def reduce_logits(
     temperature: float,
     needs_grad: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    """Reduce the LM head's `[positions, vocabulary]` output to one value per position, with `formula`.
+    """Reduce the LM head's `[positions, vocabulary]` output to one number per position, such as a log-prob.
 
-    Returns those values and, if `needs_grad`, their gradient with respect to `raw_logits`.
+    `formula` computes that number. Returns the numbers and, if `needs_grad`, their gradient with respect to
+    `raw_logits`.
     """
     logits = head.logits(raw_logits, temperature)
     values, grad_fn = formula(logits.log_softmax(-1), targets)
@@ -151,12 +152,15 @@ def reduce_logits_in_blocks(
 
 
 def rows_per_chunk(max_logits: dict[str, int], vocab_size: int, device: torch.device) -> int:
-    """Return how many positions' logits to compute at once, given `max_logits` for each device type."""
+    """Return how many tokens' logits to compute at once.
+
+    `max_logits` is the most elements that a `[tokens, vocabulary]` chunk may have, by device type.
+    """
     return max(1, value_for_device(max_logits, device) // vocab_size)
 
 
 class _ChunkReducer(NamedTuple):
-    """Computes the logits of one chunk of positions, and reduces them to one value per position.
+    """Computes the logits of one chunk of tokens, and reduces them to one number (such as a log-prob) each.
 
     Its fields are the fused head's arguments that need no gradient.
     """
@@ -182,8 +186,9 @@ class _ChunkedReduction(torch.autograd.Function):
     """The fused LM head's forward and backward pass. `inputs` are `hidden, weight, bias, delta_logits`.
 
     `delta_logits` is None, or a `[positions, K]` correction to the logits of the K tokens that `lora.tokens`
-    trains. A local named `d_x` holds the gradient of each position's value with respect to that position's x,
-    before it is multiplied by the loss's gradient.
+    trains. The output is one number per position, such as a log-prob. `d_hidden`, `d_logits` and `d_delta`
+    are the gradients of that number with respect to the position's hidden state, logits and `delta_logits`.
+    The backward pass multiplies them by the loss's gradient.
     """
 
     @staticmethod
@@ -248,7 +253,10 @@ class _ChunkedReduction(torch.autograd.Function):
 
 
 class UnfusedReduction(torch.autograd.Function):
-    """Reduces full `[positions, vocabulary]` logits to a value per position, without the fused head."""
+    """Reduces full `[positions, vocabulary]` logits to one number per position, such as a log-prob.
+
+    It is used in place of the fused LM head, which never holds all logits at once.
+    """
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, logits_fn: LogitsFn) -> Tensor:

@@ -37,8 +37,8 @@ def check_attention(
 ) -> float:
     """Check an attention kernel against the reference formula, and return the largest relative error.
 
-    Each distinct kind of layer runs a packed test row twice: in one call, and split into two calls, of which
-    the second attends to the cached keys and values of the first.
+    Each distinct kind of layer runs a test input of packed sequences twice: in one call, and split into two
+    calls, of which the second attends to the cached keys and values of the first.
     """
     errors, end, kinds = [], PROBE_LENGTH[device.type], probe_layers(layers)
     segments = [  # the second and third branch off the first late, and the last after a short prefix
@@ -81,7 +81,10 @@ def _attend_in_one_pass(
 def _attend_in_two_passes(
     kernel: str, segments: list[Segment], options: AttentionOptions, *inputs: Tensor
 ) -> Tensor:
-    """Compute attention in two calls: one caches the first `SPLIT_AT` tokens, and one reads that cache."""
+    """Compute attention in two calls, as for a sequence that is split over two microbatches.
+
+    The first call caches the keys and values of the first `SPLIT_AT` tokens, and the second attends to them.
+    """
     query, key, value, options = _unpack_inputs(options, *inputs)
     device, width, store = query.device, segments[-1].span.stop - SPLIT_AT, PrefixStore()
     boundary = SPLIT_AT - 40
@@ -116,7 +119,7 @@ def _unpack_inputs(
 
 
 def probe_sinks(layer: AttentionLayer) -> Tensor:
-    """Return `[query heads]` attention sinks for a test input, large enough to change its output."""
+    """Return `[query heads]` attention sinks for a test input, large enough to change attention's output."""
     return torch.linspace(4, 8, layer.query_heads)
 
 
@@ -169,7 +172,8 @@ def _attend_by_formula(segments: list[Segment], options: AttentionOptions, *inpu
 def check_head(head: FusedHead, device: torch.device, dtype: torch.dtype) -> float:
     """Check the fused LM head against full logits, and return the largest relative error.
 
-    It uses several chunks of positions, because adding up their gradients takes a different matmul kernel.
+    It uses several chunks of positions, because adding up the chunks' weight gradients takes a different
+    matmul kernel.
     """
     targets, temperature = torch.arange(0, 200, 5), 0.7
     head = replace(head, chunk_rows=16)

@@ -153,7 +153,7 @@ def _enable_autograd(grad_enabled: bool) -> Iterator[None]:
 
 
 def _make_unaliased(results: Sequence[Tensor], arguments: Sequence[Tensor]) -> list[Tensor]:
-    """Return the results as a custom operator must: contiguous, at offset 0, and aliasing no other tensor."""
+    """Return the tensors as a custom operator must: contiguous, with storage offset 0, and not aliased."""
     taken, fresh = {argument.untyped_storage() for argument in arguments}, []
     for result in (tensor.detach().contiguous() for tensor in results):
         is_shared = result.storage_offset() or result.untyped_storage() in taken

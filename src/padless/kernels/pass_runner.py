@@ -1,6 +1,7 @@
 """Runs one rank's planned microbatches through the model.
 
-It keeps the keys and values of prefixes that one microbatch computes, for later ones to attend to.
+When a microbatch computes a prefix, the prefix's keys and values are kept for later microbatches to attend
+to.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -29,11 +30,12 @@ def run_passes(
     """Run the model on each of a rank's microbatches, and yield sequence ids with their per-token outputs.
 
     A long sequence may span several microbatches, and is yielded after the last of them. The outputs are one
-    flat tensor with a value, such as a log-prob, for each response token. In training, the caller must
+    flat tensor with a number, such as a log-prob, for each response token. In training, the caller must
     backpropagate through them before it advances this generator.
 
     Nothing is yielded for a microbatch that only computes a prefix's keys and values for later microbatches,
-    or that only keeps an idle rank in step with FSDP. This function runs the backward pass of those itself.
+    or that only keeps an idle rank in step with FSDP. This function runs the backward pass of such
+    microbatches itself.
     """
     store = PrefixStore()
     cached_outputs: _CachedOutputs = {}
@@ -70,8 +72,8 @@ def _split_by_sequence(microbatch: Microbatch, outputs: Tensor) -> dict[int, Ten
 def _join_outputs(microbatch: Microbatch, outputs: Tensor, cached_outputs: _CachedOutputs) -> Tensor:
     """Concatenate the per-token outputs of the sequences whose loss is computed after this microbatch.
 
-    A long sequence may span several microbatches. Its outputs from the earlier ones (`cached_outputs`) come
-    first, followed by its part of `outputs`.
+    A long sequence may span several microbatches. That sequence's outputs from earlier microbatches
+    (`cached_outputs`) come first, followed by its part of `outputs`.
     """
     if not any(microbatch.loss_seqs.values()):
         return outputs

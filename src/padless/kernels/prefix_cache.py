@@ -22,7 +22,7 @@ StateKey = Hashable  # names one kind of tensor in one layer, such as `(layer, "
 class CachedTensor:
     """A detached copy of a prefix's keys, values or recurrent state, for later microbatches to read.
 
-    It collects the gradients from those microbatches, and sums them in fp32, as there may be thousands.
+    It sums the gradients from those microbatches in fp32, as there may be thousands of microbatches.
     """
 
     def __init__(self, tensor: Tensor) -> None:
@@ -76,7 +76,8 @@ class PrefixCache:
     def write(self, key: StateKey, tensors: Iterable[Tensor], output: Tensor, /) -> Tensor:
         """Cache one layer's keys, values or recurrent states for later microbatches, and return `output`.
 
-        `tensors` has one for each prefix that this microbatch computes, and `output` is the layer's output.
+        `tensors` has one tensor for each prefix that this microbatch computes, and `output` is the layer's
+        output.
 
         A prefix runs twice: first without gradients, to fill the cache, and then with them. The second time
         nothing is cached. Instead, the backward pass of the returned `output` gives `tensors` the gradients
@@ -98,7 +99,7 @@ class _InjectGradients(torch.autograd.Function):
     """Backpropagates into a prefix the gradients that later microbatches left on its cached copy.
 
     The forward pass returns `output` unchanged. The backward pass gives each of `tensors` (the prefix's keys,
-    values or recurrent states) the gradient of its copy.
+    values or recurrent states) the gradient of that tensor's cached copy.
     """
 
     @staticmethod

@@ -1,4 +1,4 @@
-"""Attention over a packed row in plain torch, one sequence at a time.
+"""Attention over a packed row in pure PyTorch, one sequence at a time.
 
 It supports any device, sliding windows, softcaps and attention sinks. `scaled_dot_product_attention` needs a
 sequence's keys to be contiguous, so a shared prefix is copied for each sequence that attends to it.
@@ -33,7 +33,10 @@ class SegmentGroup:
 
     @cached_property
     def key_positions(self) -> Tensor:
-        """The row positions of each sequence's attention keys, concatenated. A shared prefix repeats."""
+        """The packed input's indices of the tokens that each sequence attends to, concatenated.
+
+        A shared prefix appears once for each sequence that attends to it.
+        """
         return torch.from_numpy(np.concatenate([s.positions for s in self.segments])).to(self._device)
 
 

@@ -1,9 +1,9 @@
 """Attention over a packed row, in which each token attends only to earlier tokens of its own sequence.
 
 Those include any prefix that it shares with other sequences, or that an earlier microbatch computed. The cost
-depends on the sequences' lengths, and not on the square of the row's. This module caches prefixes' keys and
-values between microbatches, and applies sliding windows. A GPU flash, CPU flash or SDPA kernel then computes
-the result.
+depends on the sequences' lengths, and not on the square of the packed row's length. This module caches
+prefixes' keys and values between microbatches, and applies sliding windows. A GPU flash, CPU flash or SDPA
+kernel then computes the result.
 """
 
 from functools import cached_property
@@ -30,8 +30,8 @@ MAX_KEY_COPIES = 16
 class SegmentAttention:
     """Computes every layer's attention for one packed microbatch, with the kernel selected at start-up.
 
-    With `tracks_shared_keys`, layers that reuse another layer's keys and values cache them only once. It must
-    be off for compiled blocks, which hide that two layers receive the same tensor.
+    With `tracks_shared_keys`, layers that reuse another layer's keys and values share one cached copy of
+    them. That option must be off for compiled blocks, which hide that two layers receive the same tensor.
     """
 
     def __init__(
@@ -91,9 +91,9 @@ class VisibleKeys:
     """Records which attention keys each sequence of a packed row (sequences end to end) may attend to.
 
     That depends on the sliding `window`, so all layers with the same window share one instance, and the index
-    tensors that it builds for the attention kernels. Keys 0 to `width - 1` are the row's own. Higher numbers
-    are keys of prefixes that earlier microbatches computed (`cached_spans`). `cached_indices` lists which of
-    those prefixes the window reaches.
+    tensors that it builds for the attention kernels. Keys 0 to `width - 1` belong to the packed row's tokens.
+    Higher numbers are keys of prefixes that earlier microbatches computed (`cached_spans`). `cached_indices`
+    lists which of those prefixes the window reaches.
     """
 
     def __init__(
@@ -154,7 +154,7 @@ def _tail(span: range, count: int) -> range:
 def _trim_ancestors(ancestors: tuple[range, ...], lookback: int) -> list[tuple[range, int]]:
     """Keep only the last `lookback` tokens of a prefix, which is given as spans (`ancestors`).
 
-    Returns `(span, number of tokens kept at its end)` for each span that keeps any.
+    Returns `(span, n)` for each span that is at least partly kept, where the span's last n tokens are kept.
     """
     trimmed = []
     for span in reversed(ancestors):

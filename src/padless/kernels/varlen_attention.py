@@ -2,7 +2,8 @@
 
 One causal call covers each sequence's own, unshared tokens. A long shared prefix is read once by all the
 queries that follow it, in a further call that is not causal. A short prefix is instead copied in front of
-each sequence's own keys, because merging another call's result would move more bytes than the copies do.
+each sequence's own keys, because merging another call's result would take more memory traffic than the copies
+do.
 """
 
 from collections.abc import Iterable, Sequence
@@ -50,14 +51,14 @@ class RowIndex:
         return tensor[self._slice] if self._slice else tensor.index_select(0, self._index)
 
     def write_back(self, tensor: Tensor, rows: Tensor) -> None:
-        """Copy `rows` back into `tensor`, after they were selected by `gather` and changed in place."""
+        """Copy the tokens that `gather` selected (`rows`) back into `tensor`, after an in-place change."""
         if not self._slice:
             tensor.index_copy_(0, self._index, rows)
 
     def scatter_add(self, total: Tensor | None, grad: Tensor, length: int, dtype: torch.dtype) -> Tensor:
-        """Add the gradient of the gathered rows to `total`, and return it. This is the backward of `gather`.
+        """Add the selected tokens' gradient to `total`, and return `total`. This is the backward of `gather`.
 
-        If `total` is None, it starts as `length` rows of zeros in `dtype`.
+        If `total` is None, it starts as zeros for `length` tokens, in `dtype`.
         """
         if not self._is_ascending:
             grad = self._duplicates.sum(grad.flatten(1)).view(-1, *grad.shape[1:])
@@ -88,10 +89,11 @@ class RowIndex:
 
 
 class DuplicateRows:
-    """Sums the gradients of tensor rows that were selected more than once, rounding each sum only once.
+    """The backward pass of an `index_select` that selects some tokens more than once.
 
-    `embedding_bag` alone would do that, but on an H100 it is eight times slower per byte than `index_select`.
-    So it gets only the rows with more than two copies, which are few.
+    It sums the gradients of each token's copies, and rounds each sum only once. `embedding_bag` alone would
+    do that, but on an H100 it is eight times slower per byte than `index_select`. So `embedding_bag` gets
+    only the tokens with more than two copies, which are few.
     """
 
     def __init__(self, positions: Positions, device: torch.device) -> None:
@@ -108,7 +110,11 @@ class DuplicateRows:
             self._bags = [upload(x, device) for x in (is_bag.nonzero()[0], members, sizes.cumsum() - sizes)]
 
     def sum(self, grad: Tensor) -> Tensor:
-        """Sum the gradients of the copies of each token: `[selected tokens, dim]` to `[distinct, dim]`."""
+        """Return one gradient for each distinct token that `index_select` selected, summed over its copies.
+
+        `grad` is `[selected tokens, dim]`, in which a token that was selected k times has k entries. The
+        result is `[distinct tokens, dim]`, in ascending order of the tokens' indices.
+        """
         sums = grad.index_select(0, self._first_copies)
         if self._pairs:
             second_copies, is_pair = self._pairs
@@ -135,7 +141,8 @@ class VarlenCall(NamedTuple):
 class VarlenPlan(NamedTuple):
     """The FlashAttention calls that compute attention over one packed row.
 
-    The causal calls come first, and every query is in exactly one of them. The others read shared prefixes.
+    The causal calls come first, and every query is in exactly one of them. The other calls read shared
+    prefixes.
     """
 
     calls: list[VarlenCall]
@@ -165,7 +172,7 @@ def plan_varlen_calls(
 ) -> VarlenPlan:
     """Plan the FlashAttention calls for a packed row of `width` tokens.
 
-    Key positions from `width` on refer to cached prefixes, which earlier microbatches computed. The causal
+    Key indices from `width` on refer to cached prefixes, which earlier microbatches computed. The causal
     call, over each sequence's unshared tokens, is split so that no part copies more than `max_keys` keys.
     Under a sliding window (`windowed`) each query sees a different part of a prefix, so every prefix is
     copied.
@@ -244,7 +251,11 @@ def _find_long_prefixes(segments: list[Segment]) -> list[list[_SharedPrefix]]:
 
 
 def _shared_length(a: Spans, b: Spans) -> int:
-    """Return the length of the common prefix of two sequences, each given as spans of row positions."""
+    """Return how many leading tokens two packed sequences share.
+
+    `a` and `b` each list the ranges of indices at which a sequence's tokens are stored in the packed input. A
+    shared token is stored once, so it has the same index in both.
+    """
     length = 0
     for span_a, span_b in zip(a, b):
         if span_a.start == span_b.start:
@@ -255,7 +266,10 @@ def _shared_length(a: Spans, b: Spans) -> int:
 
 
 def _slice_spans(spans: Spans, positions: range) -> Spans:
-    """Return the parts of `spans` that lie at `positions` when the spans are laid end to end."""
+    """Slice a list of ranges as if they were concatenated, and return the result as ranges.
+
+    For example, `positions=range(1, 3)` of `(range(0, 2), range(7, 9))` gives `(range(1, 2), range(7, 8))`.
+    """
     offsets = accumulate(map(len, spans), initial=0)
     parts = (
         span[max(0, positions.start - offset) : max(0, positions.stop - offset)]
@@ -267,10 +281,10 @@ def _slice_spans(spans: Spans, positions: range) -> Spans:
 class VarlenAttention(torch.autograd.Function):
     """Computes attention over a packed row, by making the FlashAttention calls of a `VarlenPlan`.
 
-    Inputs are `[1, heads, tokens, dim]`, and the output is `[1, tokens, heads, dim]`. `kv` is the row's keys,
-    the keys of each prefix that an earlier microbatch cached, and then the values in the same order. It calls
-    the aten operators directly, because the backward of torch's `varlen_attn` drops the log-sum-exp's
-    gradient.
+    Inputs are `[1, heads, tokens, dim]`, and the output is `[1, tokens, heads, dim]`. `kv` is the packed
+    row's keys, the keys of each prefix that an earlier microbatch cached, and then the values in the same
+    order. It calls the aten operators directly, because the backward of torch's `varlen_attn` drops the
+    log-sum-exp's gradient.
     """
 
     @staticmethod
@@ -366,7 +380,8 @@ def _group_by_source(tensors: Sequence[Tensor], plan: VarlenPlan) -> list[Sequen
     """Split the keys (or values) into one or two lists, each to be concatenated into one kernel input.
 
     `tensors` has the packed row's own tensor, and then one for each cached prefix. If `plan.single_source`,
-    they all form one list. Otherwise the row's tensor is one list, and the cached tensors are the other.
+    they all form one list. Otherwise the packed row's tensor is one list, and the cached tensors are the
+    other.
     """
     return [tensors] if plan.single_source or len(tensors) == 1 else [tensors[:1], tensors[1:]]
 

@@ -1,4 +1,4 @@
-"""Turns a microbatch into the model's input tensors, and the model's flat outputs into left-padded rows."""
+"""Turns a microbatch into the model's input tensors, and the model's flat outputs into a padded tensor."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
@@ -37,7 +37,7 @@ class ModelInputs:
     write_spans: dict[Hashable, range] = field(default_factory=dict)
 
     def to(self, device: torch.device) -> "ModelInputs":
-        """Copy the tensors to the device without blocking, so the host can prepare the next pass."""
+        """Copy the tensors to the device without blocking, so the host can prepare the next microbatch."""
         tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
         moved: dict[str, Any] = {name: value.to(device, non_blocking=True) for name, value in tensors.items()}
         return replace(self, **moved)
@@ -55,7 +55,7 @@ class Layout:
     pad_left: bool = True  # false for a model that does not honour its attention mask
 
     def __call__(self, batch: Batch) -> ModelInputs:
-        """Return the inputs of the entire batch as one microbatch."""
+        """Return the model's inputs for the entire batch, treated as one microbatch."""
         if not batch.sequences:
             raise ValueError("Cannot build model inputs for a batch that has no sequences.")
         return self.inputs(Microbatch.from_batch(batch, self.name))
@@ -64,7 +64,7 @@ class Layout:
         """Return the model's inputs for a microbatch.
 
         Given these inputs, the model outputs one value, such as a log-prob, for each response token that the
-        microbatch predicts, in order of sequence id and then of position.
+        microbatch predicts, in order of sequence id and then of position within the sequence.
         """
         if not microbatch.slices:
             return self._dummy_inputs()
@@ -98,7 +98,7 @@ class Layout:
         return _add_segments(inputs, microbatch)
 
     def arrange(self, microbatch: Microbatch) -> tuple[list[Positions], tuple[int, int]]:
-        """Return where each sequence's tokens go in the flattened `input_ids`, and that tensor's shape."""
+        """Return each sequence's token indices in the flattened `input_ids`, and the shape of `input_ids`."""
         if microbatch.layout not in DENSE_LAYOUTS:
             return [segment.positions for segment in microbatch.segments.values()], (1, microbatch.num_tokens)
         width = microbatch.num_tokens // len(microbatch.slices)
@@ -116,7 +116,10 @@ class Layout:
 
 
 def _add_segments(inputs: ModelInputs, microbatch: Microbatch) -> ModelInputs:
-    """Add to `inputs` where each sequence lies in the packed row, and which prefixes to cache or reuse."""
+    """Add to `inputs` each sequence's span in the packed `input_ids`, and the prefixes to cache or reuse.
+
+    A prefix is cached by keeping its keys and values for later microbatches.
+    """
     read_spans: dict[Hashable, range] = {}
     segments, end = {}, microbatch.num_tokens
     for part, (span, ancestors) in zip(microbatch.slices, microbatch.segments.values()):
@@ -141,8 +144,9 @@ def upload(values: ArrayLike, device: torch.device, dtype: type[np.integer] = np
 def restore_rows(outputs: Tensor, batch: Batch, seq_ids: SeqIds) -> tuple[list[int], Tensor]:
     """Scatter the flat outputs of some sequences into a left-padded `[n, R]` tensor, differentiably.
 
-    `outputs` has one value for each response token of `seq_ids`. Returns the indices of the n batch rows that
-    those sequences belong to, and the tensor. R is `batch.width`, the length to which responses are padded.
+    `outputs` has one number, such as a log-prob, for each response token of the sequences `seq_ids`. Returns
+    the indices of the n batch rows that those sequences belong to, and the tensor. R is `batch.width`, the
+    length to which responses are padded.
     """
     if not seq_ids:
         raise ValueError("Cannot arrange outputs into rows, because `seq_ids` is empty.")
@@ -159,7 +163,7 @@ def restore_rows(outputs: Tensor, batch: Batch, seq_ids: SeqIds) -> tuple[list[i
 
 
 def check_column(name: str, column: Tensor, batch: Batch) -> None:
-    """Raise `ValueError` unless a tensor for the loss has one value per batch row or per response token.
+    """Raise `ValueError` unless a tensor for the loss has one entry per sample or per response token.
 
     Its shape must be `[len(batch)]` or `[len(batch), batch.width]`.
     """

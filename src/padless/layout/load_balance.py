@@ -1,6 +1,6 @@
 """Balances a batch's sequences over the data-parallel ranks. This is not MoE load balancing.
 
-The ranks should get equal work, and sequences with a common prefix should stay on one rank.
+The ranks should get equal amounts of compute, and sequences with a common prefix should stay on one rank.
 """
 
 import heapq
@@ -14,7 +14,7 @@ from padless.batch import Batch
 from padless.layout.microbatch import Microbatch, PlanLimits, SeqIds, full_slices
 from padless.layout.trie import PrefixTrie
 
-Units = list[SeqIds]  # each unit is the sequences of one row or pair, which must stay on one rank
+Units = list[SeqIds]  # each unit is the sequences of one sample or pair, which must stay on one rank
 
 # Sequences that share a prompt are spread over several ranks only while the busiest rank's load is above this
 # multiple of the mean. Below it, computing the prompt again costs more than the balance gains.
@@ -28,9 +28,10 @@ MIN_PREFIX_FRACTION = 0.5
 
 
 class _GroupCost(NamedTuple):
-    """The cost, in tokens, of sets of sequences (`members`) that share one prefix.
+    """The compute cost of a shared prefix, and of each of the `members` that continue it.
 
-    A rank that takes any of the members computes the prefix once.
+    A member is a set of sequences that must stay on one rank. A rank that takes any of the members computes
+    the prefix once. Costs are in units of one token's compute.
     """
 
     prefix: float
@@ -38,10 +39,10 @@ class _GroupCost(NamedTuple):
 
 
 def assign_to_ranks(limits: PlanLimits, batch: Batch, units: Units) -> Iterator[list[Units]]:
-    """Yield two assignments of `units` (rows or preference pairs) to ranks: a quick one, then a finer one.
+    """Yield two assignments of samples to ranks: a quick one, and then a better balanced one.
 
-    The finer one takes longer to find, and is computed only if the caller asks for it. A single rank gets one
-    assignment.
+    Each of `units` is the sequence ids of one sample or preference pair. The second assignment takes longer
+    to find, and is computed only if the caller asks for it. With a single rank there is only one assignment.
     """
     if limits.ranks == 1:
         yield [units]
@@ -49,7 +50,7 @@ def assign_to_ranks(limits: PlanLimits, batch: Batch, units: Units) -> Iterator[
     costs = _CostModel(limits, batch)
     # Every rank computes a prefix that all sequences share, so that prefix is no reason to prefer a rank.
     global_prefix = costs.common_prefix(_flatten(units))
-    # `groups[g][m]` is a list of rows or preference pairs that must stay on one rank. The members m of one
+    # `groups[g][m]` is a list of samples or preference pairs that must stay on one rank. The members m of one
     # group share a prefix, and go to different ranks only if the balance needs it.
     groups = [[[unit]] for unit in units]
     if limits.layout == "shared_prefix":
@@ -74,18 +75,18 @@ def assign_to_ranks(limits: PlanLimits, batch: Batch, units: Units) -> Iterator[
 
 
 class _CostModel:
-    """Estimates the work of sets of sequences of one batch, in tokens."""
+    """Estimates the compute cost of sets of a batch's sequences, in units of one token's compute."""
 
     def __init__(self, limits: PlanLimits, batch: Batch) -> None:
         self.limits, self.batch = limits, batch
 
     def total(self, seq_ids: SeqIds) -> float:
-        """Return the cost of computing these sequences in one microbatch."""
+        """Return the estimated cost of computing these sequences in one microbatch."""
         slices = full_slices(self.batch, seq_ids, self.limits.layout)
         return self.limits.cost(Microbatch(self.batch, self.limits.layout, slices).spans)
 
     def common_prefix(self, seq_ids: SeqIds) -> float:
-        """Return the cost of the prefix that all these sequences share."""
+        """Return the estimated cost of computing the prefix that all these sequences share."""
         slices = full_slices(self.batch, seq_ids, self.limits.layout)
         return self.limits.cost([(0, min((part.new_start for part in slices[1:]), default=0))])
 
@@ -93,7 +94,10 @@ class _CostModel:
 def _group_related_examples(
     costs: _CostModel, examples: list[Units], global_prefix: float, max_cost: float
 ) -> list[list[Units]]:
-    """Group examples with a long common prefix, such as questions on one document, up to `max_cost` each."""
+    """Group examples that have a long common prefix, such as questions on one document.
+
+    A group stops growing when its estimated compute cost would exceed `max_cost`.
+    """
     order = PrefixTrie.for_batch(costs.batch).order
     groups: list[list[Units]] = []
     first_seq_id, group_cost = 0, 0.0  # of the last group
@@ -117,9 +121,10 @@ def _flatten(units: Units) -> SeqIds:
 def _balance(groups: list[_GroupCost], world_size: int, swap_groups: bool) -> list[list[tuple[int, int]]]:
     """Distribute groups of sequences with a common prefix over the ranks, so that their loads are even.
 
-    Each group, from the largest down, goes to the least loaded rank. With `swap_groups`, ranks then exchange
-    groups. Last, single members of groups move from the most to the least loaded rank while that helps.
-    Returns, for each rank, the `(group index, member)` pairs that it got.
+    Each group, from the costliest to compute down, goes to the least loaded rank. With `swap_groups`, ranks
+    then exchange groups. Last, single members of groups (such as one completion of a prompt) move from the
+    most to the least loaded rank while that helps. Returns, for each rank, the `(group index, member)` pairs
+    that it got.
     """
     totals = [group.prefix + sum(group.members) for group in groups]
     groups_by_rank: list[list[int]] = [[] for _ in range(world_size)]
@@ -158,9 +163,10 @@ def _balance(groups: list[_GroupCost], world_size: int, swap_groups: bool) -> li
 
 
 def _swap_groups(groups_by_rank: list[list[int]], loads: list[float], totals: list[float]) -> None:
-    """Even out `loads` in place, by swapping groups of sequences between the busiest rank and others.
+    """Even out the ranks' compute costs, by swapping groups of sequences between the busiest rank and others.
 
-    `totals[g]` is the cost of group g, and `groups_by_rank` lists the groups that each rank has.
+    `loads[r]` is the cost of rank r, and `groups_by_rank[r]` lists that rank's groups. Both are changed in
+    place. `totals[g]` is the cost of group g.
     """
     group_cost, target = totals.__getitem__, SWAP_ABOVE * sum(loads) / len(loads)
     for groups in groups_by_rank:

@@ -42,8 +42,8 @@ class Segment(NamedTuple):
     in order, and the tokens of `span` attend to those and causally to each other. For "ABC" and "ABD" packed
     as "ABCD", the second sequence has `span=range(3, 4)` and `ancestors=(range(0, 2),)`.
 
-    Positions past the end of the row refer to prefixes that earlier microbatches computed and cached, as
-    `ModelInputs.read_spans` lists them.
+    Spans are indices into the packed `input_ids`. Indices past its end refer to prefixes that earlier
+    microbatches computed and cached, as `ModelInputs.read_spans` lists them.
     """
 
     span: range
@@ -51,12 +51,12 @@ class Segment(NamedTuple):
 
     @property
     def num_keys(self) -> int:
-        """The number of attention keys that this sequence needs: its own tokens plus its shared prefix."""
+        """The number of tokens that this sequence attends to: its unshared tokens plus its shared prefix."""
         return len(self.span) + sum(map(len, self.ancestors))
 
     @property
     def positions(self) -> Positions:
-        """The position in the packed row of each of the sequence's tokens, including its shared prefix."""
+        """The index in the packed `input_ids` of each token of the sequence, including the shared prefix."""
         return np.concatenate([np.arange(span.start, span.stop) for span in (*self.ancestors, self.span)])
 
 
@@ -64,7 +64,7 @@ class SequenceSlice(NamedTuple):
     """The tokens `start:stop` of one sequence, which a microbatch computes.
 
     The tokens `start:new_start` are a prefix shared with the sequence before it in the packed row, so only
-    `new_start:stop` take up room there.
+    `new_start:stop` take up room there. All three indices count from the start of the sequence.
     """
 
     seq_id: int
@@ -98,7 +98,11 @@ class Microbatch:
 
     @property
     def spans(self) -> list[tuple[int, int]]:
-        """For each sequence, the `(start, stop)` of its tokens that the model is fed, padding included."""
+        """For each sequence, the `(start, stop)` range of tokens that this microbatch computes.
+
+        The indices count from the start of that sequence. With packing, a prefix that is already computed for
+        another sequence or microbatch is left out. With padding, every range is `(0, padded length)`.
+        """
         if self.layout not in DENSE_LAYOUTS or not self.slices:
             return [(part.new_start, part.stop) for part in self.slices]
         width = self.batch.longest if self.layout == "global" else max(part.stop for part in self.slices)
@@ -111,7 +115,10 @@ class Microbatch:
 
     @cached_property
     def target_positions(self) -> dict[int, Positions]:
-        """By ascending sequence id, the positions of the response tokens that this microbatch predicts."""
+        """Map each sequence id to the indices of the response tokens that this microbatch predicts.
+
+        The indices count from the start of that sequence. The ids are in ascending order.
+        """
         positions = {}
         for part in sorted(self.slices, key=lambda part: part.seq_id):
             spans = self.batch.sequences[part.seq_id].spans
@@ -123,7 +130,10 @@ class Microbatch:
 
     @cached_property
     def segments(self) -> dict[int, Segment]:
-        """By sequence id, where its tokens lie in the packed row, omitting those of earlier microbatches."""
+        """Map each sequence id to a `Segment`: where that sequence's tokens lie in the packed `input_ids`.
+
+        A sequence's leading tokens are not included if an earlier microbatch computed them.
+        """
         segments, previous = {}, Segment(range(0), ())
         for part in self.slices:
             ancestors, missing = [], part.new_start - part.start
@@ -138,9 +148,10 @@ class Microbatch:
 
     @cached_property
     def cached_spans(self) -> dict[int, list[range]]:
-        """For each sequence that a later microbatch continues, the spans of this packed row to cache.
+        """The spans of the packed `input_ids` whose keys and values must be kept for later microbatches.
 
-        A span ends wherever two of those sequences diverge, so any two spans are equal or disjoint.
+        The result has an entry for each sequence that a later microbatch continues, by sequence id. A span
+        ends wherever two such sequences diverge, so any two spans are equal or disjoint.
         """
         paths = {
             part.seq_id: [span for span in (*segment.ancestors, segment.span) if span]
@@ -173,13 +184,16 @@ def full_slices(batch: Batch, seq_ids: Iterable[int], layout: str) -> list[Seque
 
 
 def count_new_tokens(slices: list[SequenceSlice]) -> int:
-    """Return the length of these (parts of) sequences when packed, with shared prefixes stored once."""
+    """Return the number of tokens in these slices of sequences, counting each shared prefix once."""
     return sum(part.stop - part.new_start for part in slices)
 
 
 @dataclass(frozen=True)
 class PlanLimits:
-    """The settings that decide how a batch is cut into microbatches. Set either `max_tokens` or `size`."""
+    """The settings that decide how a batch is cut into microbatches.
+
+    Set either `max_tokens`, the tokens in a microbatch, or `size`, the sequences or preference pairs in one.
+    """
 
     layout: str
     max_tokens: int | None = None  # the token budget of a microbatch, padding included
@@ -200,18 +214,20 @@ class PlanLimits:
 
     @property
     def prefix_overhead(self) -> int:
-        """The fixed cost, in tokens, of computing a prefix in a microbatch of its own and caching it.
+        """The fixed cost of computing a prefix in a separate microbatch, which saves its keys and values.
 
-        This is the overhead of one more call of the model. It is capped at an eighth of the token budget,
-        `max_tokens`, since a budget is assumed to be large enough to make that overhead small.
+        This is the overhead of one more call of the model, in units of one token's compute. It is capped at
+        an eighth of the token budget, `max_tokens`, since a budget is assumed to be large enough to make that
+        overhead small.
         """
         overhead = GPU_PREFIX_OVERHEAD if self.sharing_costs else CPU_PREFIX_OVERHEAD
         return min(overhead, (self.max_tokens or 0) // 8)
 
     def cost(self, spans: Iterable[tuple[int, int]]) -> float:
-        """Estimate the work of computing these `(start, end)` spans of sequences, in tokens.
+        """Estimate the cost of computing these `(start, end)` token ranges, in units of one token's compute.
 
-        A token counts 1 for the linear layers, plus a term for attention that grows with its position.
+        The indices count from the start of each sequence. A token costs 1 for the linear layers, plus a term
+        for attention that grows with its index.
         """
         # A token takes about 24 d^2 FLOPs in a block's linear layers, and 4 d for each key that it reads.
         return sum((end - start) * (1 + (start + end) / (12 * self.hidden_size)) for start, end in spans)
@@ -220,7 +236,8 @@ class PlanLimits:
         """Estimate the net gain from computing the common prefixes of these sequences only once.
 
         Sharing saves computing the prefixes again, but on a GPU attention must then copy each sequence's keys
-        and values together. Only the sign matters. It is an integer so that gains add up exactly.
+        and values together. Only the sign of the result matters. The result is an integer so that gains add
+        up exactly.
         """
         if not self.sharing_costs:
             return 0

@@ -1,7 +1,7 @@
 """Regroups each rank's microbatches so that the microbatches which ranks run at the same time cost the same.
 
 Under FSDP all ranks run each forward and backward pass together, and wait for the slowest. So it is not
-enough that their totals over an update are equal.
+enough that the ranks' total compute costs over an update are equal.
 """
 
 from collections.abc import Iterable
@@ -18,13 +18,14 @@ PASS_COST = 400  # in tokens: the all-gathers and reductions of a pass under FSD
 def can_balance_passes(limits: PlanLimits) -> bool:
     """Return whether microbatches may be regrouped so that ranks do not wait for each other.
 
-    They may not if the user fixed their size or order, or if rows are padded, and so grouped by length.
+    They may not if the user fixed the number of sequences in a microbatch or their order. Nor may they if
+    sequences are padded, since they are then grouped by length.
     """
     return limits.ranks > 1 and limits.sort and not limits.size and limits.layout not in DENSE_LAYOUTS
 
 
 def balance_passes(limits: PlanLimits, packers: list[Packer]) -> list[list[Pass]]:
-    """Regroup each rank's microbatches so that the i-th costs about the same on every rank.
+    """Regroup each rank's microbatches so that the i-th microbatch takes about as long on every rank.
 
     It uses as few microbatches as the token budget allows, and returns each rank's forward passes.
     """
@@ -62,7 +63,7 @@ def is_better(limits: PlanLimits, by_rank: list[list[Pass]], than: list[list[Pas
 
 
 def _estimate_duration(limits: PlanLimits, by_rank: list[list[Pass]]) -> float:
-    """Estimate an update's duration, in units of one token's work, if ranks wait after each microbatch."""
+    """Estimate an update's duration, in units of one token's compute, if ranks wait after each microbatch."""
     duration = 0.0
     for concurrent in zip(*by_rank):
         duration += PASS_COST + max(pass_.cost(limits) for pass_ in concurrent)
@@ -82,7 +83,7 @@ def _peak_cached_tokens(by_rank: list[list[Pass]]) -> int:
 
 
 class _RankWork:
-    """One rank's work, as microbatches that must stay unchanged and sequences that may be regrouped.
+    """One rank's share of a batch: microbatches that must stay unchanged, and sequences to regroup.
 
     The unchanged (`pinned`) microbatches run first.
     """
@@ -102,7 +103,7 @@ class _RankWork:
         ]
 
     def min_peak(self, num_passes: int) -> float:
-        """Return a lower bound on the cost of this rank's largest regrouped microbatch.
+        """Return a lower bound on the compute cost of this rank's costliest microbatch after regrouping.
 
         `num_passes` is the number of microbatches that the rank runs in all, including the unchanged ones.
         """
@@ -112,11 +113,11 @@ class _RankWork:
         )
 
     def split(self, peak_costs: list[float]) -> list[tuple[int, SeqIds]]:
-        """Regroup this rank's sequences into new microbatches. Return each one's cost and sequence ids.
+        """Regroup this rank's sequences, and return the compute cost and sequence ids of each new microbatch.
 
-        All ranks run their i-th microbatch at the same time, and `peak_costs[i]` is the largest cost that any
-        rank has for it so far. Work up to that cost adds no time. Any further work goes to the microbatches
-        with the lowest `peak_costs`.
+        All ranks run their i-th microbatch at the same time, and `peak_costs[i]` is the largest cost of any
+        rank's i-th microbatch so far. Filling this rank's i-th microbatch up to that cost adds no time. Any
+        further sequences go to the microbatches with the lowest `peak_costs`.
         """
         peak_costs = peak_costs[len(self.pinned_costs) :]
         remaining, count = float(self.splitter.total_cost(len(peak_costs))), len(peak_costs)

@@ -25,7 +25,7 @@ from padless.layout.trie import PrefixTrie, split_into_subtrees
 
 
 class _Load(NamedTuple):
-    """The size so far of a microbatch to which sequences are being added."""
+    """Running counts of the sequences and tokens in a microbatch that is being filled."""
 
     num_sequences: int = 0
     width: int = 0  # of a padded row
@@ -48,9 +48,10 @@ class _Load(NamedTuple):
 class Packer:
     """Packs one rank's sequences into microbatches, filling each until the next sequence does not fit.
 
-    Each of `units` is the sequence ids of one row or preference pair, which the loss must receive together.
-    A row or pair that is too large for one microbatch is split over several. The earlier ones then keep their
-    per-token outputs, such as log-probs, so that the loss can be computed after the last.
+    Each of `units` is the sequence ids of one sample or preference pair, which the loss must receive
+    together. A multi-turn sample may have several sequences. A sample or pair with too many tokens for one
+    microbatch is split over several. Those microbatches then keep their per-token outputs, such as log-probs,
+    so that the loss can be computed after the last of them.
     """
 
     def __init__(self, limits: PlanLimits, batch: Batch, units: list[SeqIds]) -> None:
@@ -77,7 +78,10 @@ class Packer:
                 self.microbatches += map(self.build_microbatch, self._fill(list(self._cluster(unsplit))))
 
     def schedule(self, microbatches: list[Microbatch]) -> list[Pass]:
-        """Return the forward passes in order: these microbatches, and those that cache their prefixes."""
+        """Return the forward passes that run these microbatches, in order.
+
+        The list includes the extra microbatches that first compute the keys and values of their prefixes.
+        """
         return schedule_scoring(microbatches, self.prefix_planner.microbatches)
 
     def build_microbatch(self, seq_ids: SeqIds) -> Microbatch:
@@ -89,11 +93,12 @@ class Packer:
         return self._assign_losses(self._lay_out(seq_ids), seq_ids)
 
     def partition_movable(self) -> tuple[list[Microbatch], list[SizedUnit]]:
-        """Return the microbatches that must stay as they are, and the rows or pairs free to be regrouped.
+        """Return the microbatches that must stay as they are, and the samples or pairs free to be regrouped.
 
-        A microbatch must stay if it finishes a row or pair that exceeds the token budget, or if it reads a
-        cached prefix that some other microbatch of this rank does not. Regrouping those would keep several
-        prefixes in the cache at once.
+        A microbatch must stay if it finishes a sample or preference pair that exceeds the token budget. It
+        must also stay if it attends to a prefix from an earlier microbatch, unless all of this rank's
+        microbatches do. Regrouping such microbatches would keep several prefixes' keys and values in memory
+        at once.
         """
         budget, unsplit = self.limits.max_tokens or 0, set(chain.from_iterable(self._unsplit_units))
         reads = {prefixes for microbatch in self.microbatches for prefixes in microbatch.loss_seqs.values()}
@@ -117,10 +122,11 @@ class Packer:
         return sorted(units, key=lambda unit: order[unit[-1]])
 
     def _measure_units(self, units: list[SeqIds]) -> list[SizedUnit]:
-        """Return each row or preference pair with its token count and estimated cost.
+        """Return each sample or preference pair with its token count and estimated compute cost.
 
-        `units` has the sequence ids of each. They must be in lexicographic order of their tokens, and must
-        all continue from the same cached prefixes (leading tokens that earlier microbatches computed).
+        `units` has the sequence ids of each sample or pair. The units must be in lexicographic order of their
+        tokens, and must all continue from the same cached prefixes (leading tokens that earlier microbatches
+        computed).
         """
 
         def size(spans: list[tuple[int, int]]) -> Size:
@@ -156,7 +162,7 @@ class Packer:
         return not row.slices or row.num_tokens <= (self.limits.max_tokens or 0)
 
     def _split_unit(self, unit: SeqIds) -> Microbatch:
-        """Split a row or preference pair that is too large into several microbatches. Return the last.
+        """Split a sample or preference pair that does not fit in one microbatch. Return its last microbatch.
 
         The earlier microbatches keep their per-token outputs, such as log-probs, so that the loss can be
         computed after the last.
@@ -174,9 +180,9 @@ class Packer:
         return microbatch
 
     def _lay_out(self, seq_ids: SeqIds) -> Microbatch:
-        """Return a microbatch of these sequences, without leading tokens that earlier ones have cached.
+        """Return a microbatch of these sequences, minus leading tokens that earlier microbatches compute.
 
-        A prefix that several of them have in common is computed only once, if that is cheaper.
+        A prefix that several of the sequences have in common is computed only once, if that is cheaper.
         """
         slices, budget = self.prefix_planner.remaining_slices(seq_ids), self.limits.max_tokens
         if self._shares_prefixes and self._is_cheaper_unshared(seq_ids, slices):
@@ -188,15 +194,15 @@ class Packer:
     def _cluster(self, units: list[SeqIds]) -> Iterator[SeqIds]:
         """Yield lists of sequence ids that should go into the same microbatch.
 
-        Rows or preference pairs (`units`) with a common prefix form one list if they fit into a microbatch,
-        and if they share clearly more tokens with each other than with the others.
+        Samples or preference pairs (`units`) with a common prefix form one list if they fit into a
+        microbatch, and if they share clearly more tokens with each other than with the others.
         """
         if not self._shares_prefixes or self.limits.size:
             yield from units
             return
         trie, cached_length = PrefixTrie.for_batch(self.batch), self.prefix_planner.cached_length
         overlaps = [trie.shared_length(a[-1], b[-1]) for a, b in pairwise(units)]
-        # The fewest tokens that each row or pair adds after the one before it. Sums of these show cheaply
+        # The fewest tokens that each sample or pair adds after the one before it. Sums of these show cheaply
         # that most subtrees of the prefix tree cannot fit into one microbatch.
         added = (
             len(self.batch.sequences[unit[-1]].tokens) - max(overlap, cached_length(unit[-1]))
@@ -236,10 +242,11 @@ class Packer:
         return microbatches
 
     def _added_load(self, cluster: SeqIds, after: SeqIds) -> _Load:
-        """Return how much a microbatch grows if the sequences `cluster` follow its last sequences, `after`.
+        """Return the sequence and token counts that the sequences `cluster` would add to a microbatch.
 
-        It counts only the prefixes shared with `after`. So it is exact if sequences are sorted by their
-        tokens, and otherwise an overestimate, which keeps the microbatch within the token budget.
+        `after` are the sequences that were last added to that microbatch. Only prefixes shared with `after`
+        are discounted. So the token count is exact if sequences are sorted by their tokens, and otherwise an
+        overestimate, which keeps the microbatch within the token budget.
         """
         together = self.prefix_planner.remaining_slices(after + cluster)
         before = self.prefix_planner.remaining_slices(after)

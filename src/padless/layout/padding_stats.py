@@ -1,6 +1,7 @@
 """The `padding/*` metrics: how many tokens an update computes, how many are padding, and how many it saves.
 
-Tokens are saved by computing a shared prefix only once, and by leaving out the rows passed as `skip=`.
+Tokens are saved by computing a shared prefix only once, and by leaving out the samples that a recipe passes
+to `update(..., skip=)`.
 """
 
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ class PaddingStats:
 
     `real` is the sum of the sequences' lengths, and `computed` is the number of tokens that ran forward and
     backward. `computed` is `real`, plus the padding (`pad`), minus the tokens saved by computing common
-    prefixes once, minus the tokens of the rows that the recipe left out with `update(..., skip=)`
+    prefixes once, minus the tokens of the samples that the recipe left out with `update(..., skip=)`
     (`skipped`).
     """
 
@@ -35,7 +36,8 @@ class PaddingStats:
         """Count the tokens of an update that follows `plan`.
 
         `counts_routing` says that the model has a mixture-of-experts router loss. An update of several
-        microbatches then starts with an extra forward pass over all tokens, to count those of each expert.
+        microbatches then starts with an extra forward pass over all tokens, to count the tokens routed to
+        each expert.
         """
         planner, lengths = plan.planner, [len(sequence.tokens) for sequence in plan.batch.sequences]
         planned, computed = sum(lengths[seq_id] for seq_id in plan.seq_ids), _count_computed(plan)
@@ -83,9 +85,10 @@ class PaddingStats:
 
 
 def work_per_distinct_token(computed: float, repeated: float, distinct: float) -> float:
-    """Return an update's work divided by that of computing each token once, with all prefixes shared.
+    """Return an update's compute divided by the minimum: each token once, with all prefixes shared.
 
-    `computed` tokens ran forward and backward, and `repeated` ones forward only. The best possible is 1.
+    `computed` tokens ran forward and backward, and `repeated` tokens ran in extra forward-only passes. The
+    best possible is 1.
     """
     return (computed + FORWARD_COST * repeated) / distinct if distinct else 1.0
 

@@ -31,15 +31,15 @@ class Planner(PlanLimits):
         return replace(self, layout=layout)
 
     def plan(self, batch: Batch, rows: Iterable[int] | None = None) -> Plan:
-        """Divide the given rows of the batch, by default all, among ranks and microbatches."""
+        """Divide the batch's samples at the indices `rows`, by default all, among ranks and microbatches."""
         return Plan(self, batch, list(range(len(batch)) if rows is None else rows))
 
 
 class Plan:
-    """The microbatches that each rank runs, in order, to compute the given rows of a batch.
+    """The microbatches that each rank runs, in order, to compute the given samples (`rows`) of a batch.
 
-    `units_by_rank` fixes each rank's rows or preference pairs, as lists of sequence ids. By default they are
-    assigned so as to balance the load.
+    `units_by_rank` fixes each rank's samples or preference pairs, as lists of sequence ids. By default they
+    are assigned so as to balance the load.
     """
 
     def __init__(
@@ -58,7 +58,7 @@ class Plan:
             self._balance_passes(next(assignments), packers)
 
     def for_planner(self, planner: Planner) -> Plan:
-        """Plan the same rows under another model's limits, keeping every sequence on the same rank."""
+        """Plan the same samples under another model's microbatch limits, keeping each on the same rank."""
         return self if planner == self.planner else Plan(planner, self.batch, self.rows, self._units_by_rank)
 
     @cached_property
@@ -95,7 +95,10 @@ class Plan:
         return align_ranks([schedule_training(passes) for passes in forward_passes], self._dummy)
 
     def _group_units(self) -> list[SeqIds]:
-        """Return the sequence ids of each row, or of each preference pair, as a loss needs those together."""
+        """Return the sequence ids of each sample, or of each preference pair, which the loss needs together.
+
+        A multi-turn sample may have several sequences.
+        """
         units: dict[int, SeqIds] = {}
         for row in self.rows:
             units.setdefault(row // 2 if self.batch.paired else row, []).extend(self.batch.seq_ids[row])

@@ -1,12 +1,15 @@
-"""Decides which prefixes get microbatches of their own, which cache their keys and values for later ones.
+"""Decides which prefixes are computed ahead of the rest of their sequences, in separate microbatches.
+
+Such a prefix is *cached*: its keys and values are kept, and the microbatches that hold the rest of the
+sequences attend to them.
 
 A prefix is cached when the sequences that start with it are too many for one microbatch, or when a single
 sequence is over the token budget.
 
-The sequences form a prefix tree, with a *fork* wherever they diverge. Its *main path* follows, at each fork,
-the branch with most of the tokens, and is cached or not as a whole. That matters for rows that each extend
-the previous one, such as the turns of a dialogue: the few tokens between two forks are not worth a
-microbatch, but the entire path is.
+The sequences form a prefix tree, with a *fork* wherever they diverge. The tree's *main path* follows, at each
+fork, the branch with most of the tokens, and is cached or not as a whole. That matters for sequences that
+each extend the previous sequence, such as the turns of a dialogue: the few tokens between two forks are not
+worth a microbatch, but the entire path is.
 """
 
 import math
@@ -40,14 +43,15 @@ class _Fork(NamedTuple):
 
     depth: int  # the number of tokens that the sequences passing through it have in common
     num_tokens: int  # still to be computed for those sequences, with each shared token counted once
-    num_units: int  # the number of rows or pairs that those sequences belong to
+    num_units: int  # the number of samples or pairs that those sequences belong to
     branches: list[range]  # the sequences that leave the main path here, as indices in sorted order
 
 
 class PrefixPlanner:
-    """Builds one rank's microbatches that compute prefixes and cache their keys and values for later ones.
+    """Builds the microbatches in which one rank computes prefixes ahead of the rest of their sequences.
 
-    It also tracks how many leading tokens of each sequence those microbatches cover.
+    The prefixes' keys and values are cached, for the microbatches that hold the rest of the sequences. This
+    class also tracks how many leading tokens of each sequence are cached.
     """
 
     def __init__(self, limits: PlanLimits, batch: Batch) -> None:
@@ -57,18 +61,17 @@ class PrefixPlanner:
         self._cached: dict[int, tuple[int, tuple[Microbatch, ...]]] = {}
 
     def prefixes(self, seq_id: int) -> tuple[Microbatch, ...]:
-        """Return the microbatches that compute and cache a sequence's leading tokens, in order."""
+        """Return, in order, the microbatches that compute a sequence's leading tokens ahead of the rest."""
         return self._cached.get(seq_id, (0, ()))[1]
 
     def cached_length(self, seq_id: int) -> int:
-        """Return how many of a sequence's leading tokens an earlier microbatch computes and caches."""
+        """Return how many of a sequence's leading tokens are computed by earlier microbatches."""
         return self._cached.get(seq_id, (0, ()))[0]
 
     def remaining_slices(self, seq_ids: SeqIds) -> list[SequenceSlice]:
-        """Return the part of each sequence that no earlier microbatch caches, and so must be computed.
+        """Return the part of each sequence that no earlier microbatch computes.
 
-        The parts are ordered so that common prefixes are adjacent. A sequence that is cached in full is left
-        out.
+        The parts are ordered so that common prefixes are adjacent. A sequence with no tokens left is omitted.
         """
         if not self._cached:
             return full_slices(self.batch, seq_ids, self.limits.layout)
@@ -86,11 +89,12 @@ class PrefixPlanner:
         ]
 
     def cache_shared_prefixes(self, units: list[SeqIds]) -> None:
-        """Plan to cache the prefixes shared by more sequences than fit into one microbatch.
+        """Plan separate microbatches for the prefixes shared by more sequences than fit into one microbatch.
 
-        `units` are the sequence ids of each row or preference pair. In each subtree of their prefix tree that
-        exceeds the token budget, the path that most tokens lie under is cached, if that saves work. Each
-        sequence reads the cached path up to where it diverges from it.
+        The keys and values of such a prefix are cached, so that later microbatches need not recompute it.
+        `units` are the sequence ids of each sample or preference pair. In each subtree of their prefix tree
+        that exceeds the token budget, the path that most tokens lie under is cached, if that saves compute.
+        Each sequence reads the cached path up to the token at which the two diverge.
         """
         trie, budget = PrefixTrie.for_batch(self.batch), self.limits.max_tokens
         assert budget
@@ -101,7 +105,7 @@ class PrefixPlanner:
             seq_ids, parent_depth = subtrees.pop()
             unit_indices = [unit_index[seq_id] for seq_id in seq_ids]
             consumers = [units[index] for index in dict.fromkeys(unit_indices)]
-            if len(consumers) < 2:  # one row or pair shares prefixes within its own microbatches
+            if len(consumers) < 2:  # one sample or pair shares prefixes within its own microbatches
                 continue
             remaining = self.remaining_slices([seq_id for unit in consumers for seq_id in unit])
             num_tokens = count_new_tokens(remaining)
@@ -139,10 +143,11 @@ class PrefixPlanner:
             subtrees += [(seq_ids[branch.start : branch.stop], depth) for branch, depth in branches]
 
     def split_row(self, row: list[SequenceSlice], cache_last: bool = True) -> Microbatch:
-        """Cut packed sequences into microbatches that fit the token budget, and return the last one.
+        """Cut packed sequences into microbatches that fit the token budget, and return the last microbatch.
 
-        All but the first are full. Each caches its keys and values, for the later ones to attend to. With
-        `cache_last=False` the last does not, so that the caller can compute a loss after it.
+        Every microbatch but the first is full. Each caches its keys and values, so that the microbatches
+        after it can attend to them. With `cache_last=False` the last microbatch caches nothing, and the
+        caller can compute a loss after it.
         """
         assert self.limits.max_tokens
         ends = range(count_new_tokens(row), 0, -self.limits.max_tokens)[::-1]
@@ -175,7 +180,7 @@ class PrefixPlanner:
             self._cached[part.seq_id] = part.stop, (microbatch,)
 
     def _count_passes(self, fork: _Fork, start: int) -> int:
-        """Estimate how many microbatches would each recompute a shared prefix if it were not cached.
+        """Estimate how many microbatches would each compute a shared prefix, if none reused another's result.
 
         The prefix is the tokens `start:fork.depth`, where `fork` is the point at which its sequences diverge.
         """
@@ -205,7 +210,7 @@ def _find_main_path(
     The walk goes on while one branch has most of the tokens, and more than `budget`. It stops at the first
     fork if more than `max_first_prefix` uncached tokens lead to that fork.
 
-    `slices` are two or more complete sequences, sorted by their tokens, and `units[i]` numbers the row or
+    `slices` are two or more complete sequences, sorted by their tokens, and `units[i]` numbers the sample or
     preference pair of sequence i. Their first `start` tokens are cached already, and `num_tokens` remain to
     be computed.
     """
@@ -237,9 +242,10 @@ def _find_main_path(
 
 
 def _spans_by_chunk(row: list[SequenceSlice], ends: range) -> Iterator[dict[int, range]]:
-    """Cut a packed row into chunks at the positions `ends`, and tell which chunks hold each sequence.
+    """Cut packed sequences into chunks, and tell which chunks hold each sequence.
 
-    For each sequence it yields `{chunk index: the sequence's tokens in that chunk}`.
+    `ends` are the chunks' end offsets in the packed tokens. For each sequence this yields
+    `{chunk index: range of the sequence's tokens in that chunk}`, counted from the start of the sequence.
     """
     offset, spans = 0, dict[int, range]()  # `offset` counts along the row
     for part in row:

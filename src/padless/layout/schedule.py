@@ -15,15 +15,16 @@ class Pass(NamedTuple):
     frees: tuple[Microbatch, ...] = ()  # the prefix microbatches whose cache can be dropped afterwards
 
     def cost(self, limits: PlanLimits) -> float:
-        """Estimate the work of this model call, where one token's forward and backward costs about 1."""
+        """Estimate this model call's compute cost, where one token's forward and backward is about 1."""
         return limits.cost(self.microbatch.spans) * (1 if self.backward else FORWARD_COST)
 
 
 def schedule_scoring(microbatches: list[Microbatch], prefixes: list[Microbatch]) -> list[Pass]:
-    """Return a forward-only pass for each microbatch, preceded by any prefix that it is the first to read.
+    """Return a forward-only pass for each microbatch, after the passes for the prefixes that it attends to.
 
     `prefixes` are the microbatches that compute prefixes and cache their keys and values for later
-    microbatches. Each must be listed after those whose cached results it reads.
+    microbatches. Each prefix runs once, just before the first microbatch that needs it. A prefix that
+    continues other prefixes must be listed after them.
     """
     order = {prefix: index for index, prefix in enumerate(prefixes)}
     needs = [

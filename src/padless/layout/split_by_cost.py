@@ -1,8 +1,8 @@
-"""Splits one rank's sequences into microbatches of given costs, while keeping shared prefixes together.
+"""Splits one rank's sequences into microbatches of given compute costs, keeping shared prefixes together.
 
-The input is a list of *units*, each one row or preference pair, sorted so that common prefixes are adjacent.
-Simply cutting that list would miss the wanted cost by up to one unit. So the few units around each cut are
-tried on both sides of it, in every combination, and the best combination wins.
+The input is a list of *units*, each one sample or preference pair, sorted so that common prefixes are
+adjacent. Simply cutting that list would miss the wanted cost by up to one unit. So the few units around each
+cut are tried on both sides of it, in every combination, and the best combination wins.
 """
 
 import math
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from padless.layout.microbatch import SeqIds
 
-# How many rows or preference pairs around a microbatch's end are tried on both sides of it. With fewer,
+# How many samples or preference pairs around a microbatch's end are tried on both sides of it. With fewer,
 # target costs are missed, and more are slow to plan.
 WINDOW = 8
 # The penalty for each token that a microbatch leaves over beyond what the later ones can hold, since such
@@ -24,9 +24,9 @@ SHORTFALL_WEIGHT = 4
 
 
 class Size(NamedTuple):
-    """The size of some sequences: `tokens`, which the token budget limits, and `cost`, which predicts time.
+    """The token count and the estimated compute cost of some sequences.
 
-    `cost` is the token count plus a term for attention.
+    The token budget limits `tokens`. `cost` predicts time, and is the token count plus a term for attention.
     """
 
     tokens: int
@@ -37,7 +37,10 @@ ZERO = Size(0, 0)
 
 
 class SizedUnit(NamedTuple):
-    """The sequences of one row or preference pair, which must stay in one microbatch, with their size."""
+    """The sequences of one sample or preference pair, with their token count and compute cost.
+
+    These sequences must stay in one microbatch.
+    """
 
     seq_ids: SeqIds
     size: Size  # if the unit shares nothing with other units
@@ -45,7 +48,7 @@ class SizedUnit(NamedTuple):
 
 
 class UnitSplitter:
-    """Splits rows or preference pairs (`units`) into microbatches of at most `budget` tokens.
+    """Splits samples or preference pairs (`units`) into microbatches of at most `budget` tokens.
 
     `units` must be sorted by their tokens (`PrefixTrie.order`), so that common prefixes are adjacent.
     """
@@ -63,23 +66,24 @@ class UnitSplitter:
 
     @property
     def min_microbatches(self) -> int:
-        """The number of microbatches that the sequences need if every one is full."""
+        """The number of microbatches that the sequences need if every microbatch is full."""
         if not self.units:
             return 0
         repeated = self._repeated.tokens
         return math.ceil((self.size.tokens - repeated) / max(1, self.budget - repeated))
 
     def total_cost(self, num_microbatches: int) -> int:
-        """Estimate the total cost of the sequences when they are split into this many microbatches.
+        """Estimate the total compute cost of the sequences when they are split into this many microbatches.
 
         Each further microbatch computes again the prefix that it shares with the one before it.
         """
         return self.size.cost + (num_microbatches - 1) * self._repeated.cost
 
     def split(self, weights: list[float]) -> list[tuple[int, SeqIds]]:
-        """Return the cost and the sequence ids of each microbatch, with costs proportional to `weights`.
+        """Split the sequences into microbatches whose compute costs are proportional to `weights`.
 
-        There are more microbatches than weights if the token budget requires it.
+        Returns each microbatch's cost and sequence ids. There are more microbatches than weights if the token
+        budget requires it.
         """
         queue, remaining = list(self.units), self.size
         remaining_weights = list(accumulate(reversed(weights)))[::-1]
@@ -107,18 +111,18 @@ class UnitSplitter:
     def _take_microbatch(
         self, queue: list[SizedUnit], target_cost: float, min_tokens: int
     ) -> tuple[list[SizedUnit], list[SizedUnit], int]:
-        """Choose the next microbatch's rows or preference pairs from the front of `queue`.
+        """Choose the next microbatch's samples or preference pairs from the front of `queue`.
 
         Returns `(taken, rest, stop)`: the items of `queue[:stop]` that were chosen, and those that were not.
         The microbatch should cost `target_cost`, and have at least `min_tokens` so that the later
         microbatches can hold what remains.
         """
         cut = self._find_plain_cut(queue, target_cost)
-        # Always take the first row or pair, or one that is hard to fit would be put off to the end.
+        # Always take the first sample or pair, or one that is hard to fit would be put off to the end.
         start = max(1, min(cut - WINDOW // 2, len(queue) - WINDOW))
         stop = min(start + WINDOW, len(queue))
         # All of `queue[:start]` is taken, and `queue[stop]` is not. Both are added at the window's ends,
-        # because the rows or pairs inside may share a prefix with them.
+        # because the samples or pairs inside may share a prefix with them.
         preceding = SizedUnit([], _packed_size(queue[:start]), ZERO)
         following = queue[stop] if stop < len(queue) else SizedUnit([], ZERO, ZERO)
         window = [preceding, *queue[start:stop], following]
@@ -138,7 +142,10 @@ class UnitSplitter:
         return taken, rest[:-1], stop
 
     def _find_plain_cut(self, queue: list[SizedUnit], target_cost: float) -> int:
-        """Return how many leading rows or pairs of `queue` it takes to exceed the target cost or budget."""
+        """Return how many samples or preference pairs from the front of `queue` overfill one microbatch.
+
+        That is the fewest that exceed `target_cost` or the token budget, or else all of `queue`.
+        """
         cut = tokens = cost = 0
         while cut < len(queue) and cost <= target_cost and tokens <= self.budget:
             shared = queue[cut].shared if cut else ZERO
@@ -149,7 +156,10 @@ class UnitSplitter:
 
 
 def _packed_size(units: list[SizedUnit]) -> Size:
-    """Return the size of one microbatch that holds all these rows or preference pairs."""
+    """Return the token count and compute cost of one microbatch that holds all these samples or pairs.
+
+    A prefix that several of them share is counted once.
+    """
     tokens, cost = units[0].shared if units else ZERO  # the first unit has no predecessor to share with
     for _, size, shared in units:
         tokens += size.tokens - shared.tokens
@@ -158,10 +168,10 @@ def _packed_size(units: list[SizedUnit]) -> Size:
 
 
 def _select_units(units: list[SizedUnit], mask: NDArray[np.bool_]) -> list[SizedUnit]:
-    """Return the rows or preference pairs that `mask` selects, with their common prefixes recomputed.
+    """Return the samples or preference pairs that `mask` selects, with their `shared` fields updated.
 
-    Each item's `shared` field is the prefix that it has in common with the item before it in the list. That
-    changes when the item before it is removed.
+    `shared` measures the prefix that an item has in common with the previous item in the list, so it changes
+    when the previous item is removed.
     """
     indices = mask.nonzero()[0].tolist()
     selected = [units[indices[0]]]
@@ -173,11 +183,11 @@ def _select_units(units: list[SizedUnit], mask: NDArray[np.bool_]) -> list[Sized
 
 
 def _added_sizes(units: list[SizedUnit], is_later: NDArray[np.bool_]) -> NDArray[np.int64]:
-    """Tabulate the tokens and the cost that each of n rows or preference pairs adds to a microbatch.
+    """Tabulate the tokens and compute cost that each of n samples or preference pairs adds to a microbatch.
 
-    That depends on the item before it, with which it may share a prefix. In the `[2, n * n + 1]` result,
-    column `a * n + b` is what item b adds after item a, or as the first item if `a == b`. The last column is
-    zero.
+    What an item adds depends on the previous item in the microbatch, since the two may share a prefix. In the
+    `[2, n * n + 1]` result, column `a * n + b` is what item b adds after item a, or as the first item if
+    `a == b`. The last column is zero.
     """
     values = np.array([(*unit.size, *unit.shared) for unit in units]).T[:, None]  # [4, 1, n]
     sizes, shared_with_previous = values[:2], values[2:]
@@ -188,10 +198,11 @@ def _added_sizes(units: list[SizedUnit], is_later: NDArray[np.bool_]) -> NDArray
 
 
 class _DivisionTables(NamedTuple):
-    """Every way to choose which of n rows or preference pairs go into the next microbatch.
+    """Every way to choose which of n samples or preference pairs go into the next microbatch.
 
-    The first is always taken, and the last never. `taken_pairs` and `rest_pairs` are column indices into the
-    table from `_added_sizes`, so indexing and summing that table gives the sizes of all choices at once.
+    The first of the n is always taken, and the last never. `taken_pairs` and `rest_pairs` are column indices
+    into the table from `_added_sizes`, so indexing and summing that table gives the token counts and compute
+    costs of all choices at once.
     """
 
     is_taken: NDArray[np.bool_]  # [divisions, n]

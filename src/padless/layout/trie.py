@@ -29,7 +29,7 @@ class PrefixTrie:
 
     @classmethod
     def for_batch(cls, batch: Batch) -> "PrefixTrie":
-        """Return the batch's prefix tree. It is cached, as every model that scores the batch needs it."""
+        """Return the batch's prefix tree. It is built once, for all models that score the batch."""
         if batch not in _TRIES:
             _TRIES[batch] = cls([sequence.tokens for sequence in batch.sequences])
         return _TRIES[batch]

@@ -63,7 +63,10 @@ def loss_identity(loss: Callable[..., Loss]) -> Hashable:
 
 
 def rows_to_check(batch: Batch, skip: Tensor | None) -> list[int]:
-    """Return a sample of unskipped rows to check the loss on, the same on all ranks. Pairs stay together."""
+    """Return the indices of a few of the batch's samples to check the loss on, the same on all ranks.
+
+    Skipped samples are left out, and preference pairs stay together.
+    """
     unit_size = 2 if batch.paired else 1
     starts = [
         start
@@ -75,9 +78,9 @@ def rows_to_check(batch: Batch, skip: Tensor | None) -> list[int]:
 
 
 def check_additive(loss: Callable[..., Loss], rows: LossArguments, paired: bool) -> bool:
-    """Raise `UserError` if the loss depends on which rows it receives together, or on their padded width.
+    """Raise `UserError` if the loss depends on which samples it receives together, or on their padded width.
 
-    Returns whether the check was conclusive, which it is not if the loss has no gradient on these rows.
+    Returns whether the check was conclusive, which it is not if the loss has no gradient on these samples.
     """
     device, unit_size = rows.outputs.device, 2 if paired else 1
     varied = rows
@@ -135,9 +138,10 @@ def _evaluate_or_refuse(loss: Callable[..., Loss], rows: LossArguments) -> _Eval
 
 
 def _compare(loss: Callable[..., Loss], rows: LossArguments, together: _Evaluation, unit_size: int) -> None:
-    """Raise if the loss or its gradient changes when rows are passed one at a time, or with more padding.
+    """Raise if the loss or its gradient changes when samples are passed singly, or with more padding.
 
-    `together` is the result on all rows at once. `unit_size` is 2 if the rows are preference pairs, else 1.
+    `together` is the result on all samples at once. `unit_size` is 2 if the samples form preference pairs,
+    else 1.
     """
     count, width = rows.outputs.shape
     name, noun = _describe(loss), "pair" if unit_size == 2 else "row"

@@ -329,7 +329,7 @@ def _mlp_width(text: Any) -> int:
 
 
 def _plain_delta_rule_bytes(text: Any) -> int:
-    """Return the activation bytes per token of gated DeltaNet's plain torch code, averaged over layers.
+    """Return the activation bytes per token of gated DeltaNet in pure PyTorch, averaged over layers.
 
     The result is 0 for other models, or if the package with DeltaNet's fast kernels is installed.
     """

@@ -187,7 +187,12 @@ class WeightKeys:
         return self.tensor_infos[self._keys[name][0]] if name in self._keys else None
 
     def _conversion(self, name: str, converter: Any) -> _Conversion:
-        """Return the conversion whose first output tensor is `name`, as transformers identifies it."""
+        """Return the record of how transformers builds the model tensor `name` from tensors in weight files.
+
+        An example is stacking one layer's experts into one tensor. `converter` is transformers'
+        `WeightConverter` for that operation, and `name` is the first tensor that it outputs. The record is
+        created on first use.
+        """
         if name not in self._conversions:
             targets = converter.target_patterns
             conversion = _Conversion(converter, [name.replace(targets[0], target) for target in targets])

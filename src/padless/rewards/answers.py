@@ -1,4 +1,4 @@
-"""The built-in rewards that compare a reply with the row's `answer` column: `f1`, `exact` and `math`."""
+"""The built-in rewards that compare a reply with a dataset's `answer` column: `f1`, `exact` and `math`."""
 
 import ast
 import math
@@ -29,7 +29,7 @@ _UNCLOSED_ANSWER_TAG = re.compile(r"^ *<answer>|<answer>(?=[-\w\\$(\n])", re.M)
 
 
 class AnswerReward:
-    """Scores a reply against the row's answer. If that is a list of answers, the best match counts."""
+    """Scores a reply against the dataset row's answer. With a list of answers, the best match counts."""
 
     def __init__(self, name: str, context: RunContext) -> None:
         self.name = name

@@ -36,7 +36,7 @@ class EnvSpec:
 
 @dataclass(frozen=True)
 class SamplingSettings:
-    """The sampling settings that all episodes of one rollout share."""
+    """The sampling settings that all episodes of one batch share."""
 
     detokenizer: Detokenizer
     cfg: RolloutConfig

@@ -1,4 +1,4 @@
-"""Generates a rollout: each rank runs its share of the episodes, and all ranks receive all of them."""
+"""Generates a batch of episodes: each rank runs its share, and every rank receives all the episodes."""
 
 import traceback
 from collections import Counter
@@ -73,7 +73,7 @@ class RolloutGenerator:
         samples: int | None = None,
         temperature: float | None = None,
     ) -> Callable[[], Rollout]:
-        """Start a rollout as `generate` does, and return a function that waits for it.
+        """Start a batch of episodes as `generate` does, and return a function that waits for the batch.
 
         vLLM begins to sample at once. The local engine samples only when the function is called. All ranks
         must call both.
@@ -201,7 +201,7 @@ def assign_ranks(num_groups: int, group_size: int, world_size: int, splits_group
 
 
 def all_gather_episodes(local: list[Episode], episode_ranks: list[int], ranks: Ranks) -> list[Episode]:
-    """Gather all ranks' episodes in the rollout's order. Episode i ran on `episode_ranks[i]`.
+    """Gather all ranks' episodes in the batch's order. Episode i ran on `episode_ranks[i]`.
 
     All ranks must call it.
     """

@@ -5,7 +5,7 @@ dropped      The prompt leaves no room for a reply. The episode is never run, so
              `data.max_dropped` limits the share of such prompts, as it limits a file's overlong rows.
 ended early  A reply was cut off, or the context filled up, with turns left. Leaving the episode out would
              let the model escape penalties, so it forfeits: the environment gets `FORFEITED_REPLY` for each
-             remaining turn, and the episode gets the lowest reward of its rollout.
+             remaining turn, and the episode gets the lowest reward of any episode in its batch.
 """
 
 import math
@@ -62,8 +62,8 @@ def forfeit(
 def apply_forfeits(totals: list[float], episodes: list[Episode]) -> list[float]:
     """Return the rewards, with each episode that hit a token limit given the lowest of them all.
 
-    The lowest is taken over the whole rollout, since in PPO or an evaluation a prompt may have only one
-    episode.
+    The lowest is taken over the whole batch of episodes, since in PPO or an evaluation a prompt may have only
+    one episode.
     """
     lowest = min(drop_missing(totals), default=math.nan)
     return [
@@ -87,7 +87,7 @@ class DroppedTaskCounter:
     _dropped: float = 0.0
 
     def count(self, groups: list[list[Episode]]) -> None:
-        """Count a rollout's prompts that were dropped as too long, and raise if clearly too many were."""
+        """Count a batch's prompts that were dropped as too long, and raise if clearly too many were."""
         for group in groups:
             index, share = group[0].index, fmean(episode.end == "dropped" for episode in group)
             self._dropped += share - self._shares.get(index, 0)

@@ -1,4 +1,4 @@
-"""`Rollout`, which presents sampled episodes as tensors, and DAPO's dynamic sampling."""
+"""`Rollout`, which presents a batch of sampled episodes as tensors, and DAPO's dynamic sampling."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -48,7 +48,7 @@ class Rollout:
         return torch.tensor([max(episode.turn_lengths, default=0) for episode in self.episodes])
 
     def by_source(self) -> dict[str, "Rollout"]:
-        """Split the rollout by the dataset that each example came from. A lone dataset has the name ""."""
+        """Split the episodes by the dataset that each example came from. A lone dataset has the name ""."""
         groups: dict[str, list[list[Episode]]] = {}
         for group in self.groups:
             groups.setdefault(group[0].source, []).append(group)
@@ -69,9 +69,9 @@ def resample(
 ) -> tuple[Rollout, Tensor]:
     """Replace the groups whose rewards are all equal or missing, as in DAPO's dynamic sampling.
 
-    `rewards` is `[groups, samples]`. `draw()` generates and scores a rollout of new prompts, and is called at
-    most `rounds` times. A group stays if no replacement is found for it. Returns a rollout and rewards of the
-    original shape.
+    `rewards` is `[groups, samples]`. `draw()` generates and scores a batch of episodes for new prompts, and
+    is called at most `rounds` times. A group stays if no replacement is found for it. Returns a `Rollout` and
+    rewards of the original shape.
     """
     groups, rewards = list(rollout.groups), rewards.clone()
     for _ in range(rounds):

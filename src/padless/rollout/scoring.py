@@ -1,4 +1,4 @@
-"""Computes the rewards of a rollout's episodes, its metrics, and the samples to log.
+"""Computes the rewards of a batch of episodes, and the metrics and samples to log.
 
 An episode is scored on the rank that generated it. But if a reward function takes a batch, as in TRL, all
 episodes of a prompt are scored together, on the rank of the first one.
@@ -40,7 +40,7 @@ class RewardFailed(UserError):
 
 @dataclass(frozen=True)
 class ScoredRollout:
-    """A rollout with its rewards, and the metrics and samples to log for it."""
+    """A batch of episodes with its rewards, and the metrics and samples to log for it."""
 
     rollout: Rollout
     totals: list[float]  # [N] each episode's reward: NaN if it has no score, and 0 if no reward is configured
@@ -115,7 +115,7 @@ def score_rollout(
 
 
 def merge_sources(rollout: Rollout, by_source: dict[str, ScoredRollout]) -> ScoredRollout:
-    """Merge the separately scored datasets of a mix into one result, in the order of the rollout's episodes.
+    """Merge the separately scored datasets of a mix into one result, in the episodes' original order.
 
     Each metric is a mean over the episodes that have it. A run with one dataset has one entry, named "".
     """
@@ -137,7 +137,7 @@ def merge_sources(rollout: Rollout, by_source: dict[str, ScoredRollout]) -> Scor
 def _local_completions(
     episodes: list[Episode], scoring_ranks: list[int], ranks: Ranks
 ) -> dict[int, Completion]:
-    """Return the completions that this rank scores, by their index in the rollout. All ranks must call it.
+    """Return the completions that this rank scores, by their index in the batch. All ranks must call it.
 
     If a reward function scores all of a prompt's completions together, those that other ranks generated are
     fetched from them.

@@ -81,7 +81,7 @@ class Job:
 
     @property
     def group_size(self) -> int:
-        """The number of completions of each training prompt, or 1 in a recipe without rollouts."""
+        """The number of completions of each training prompt, or 1 in a recipe that does not generate."""
         return self.cfg.rollout.group_size if self.spec.has_rollouts else 1
 
     @property
@@ -91,12 +91,12 @@ class Job:
 
     @property
     def max_new_tokens(self) -> int:
-        """The limit on a training completion's length, or 0 in a recipe without rollouts."""
+        """The limit on a training completion's length, or 0 in a recipe that does not generate."""
         return self.cfg.rollout.max_new_tokens if self.spec.has_rollouts else 0
 
     @property
     def eval_max_new_tokens(self) -> int:
-        """The limit on a held-out completion's length, or 0 in a recipe without rollouts."""
+        """The limit on a held-out completion's length, or 0 in a recipe that does not generate."""
         return (self.cfg.eval.max_new_tokens or self.max_new_tokens) if self.spec.has_rollouts else 0
 
     @property

@@ -110,7 +110,7 @@ class RewardsAndEnv:
                     self._environments.check(examples[0])
 
     def score(self, rollout: Rollout, steps_done: int, held_out: bool) -> ScoredRollout:
-        """Compute the rewards of a rollout of this dataset's examples. All ranks must call it."""
+        """Compute the rewards of a batch of episodes on this dataset's examples. All ranks must call it."""
         has_env, forfeit = self.source.env.active, self.job.cfg.rollout.forfeit
         with errors_in_source(self.source):
             if has_env:

@@ -37,7 +37,7 @@ from padless.run.step import Step
 
 
 class RolloutManager:
-    """Generates rollouts with the policy, and scores each episode with its own dataset's rewards.
+    """Generates batches of episodes with the policy, and scores each episode with its own dataset's rewards.
 
     The generators are built on first use, so a recipe that never generates pays nothing for them.
     """
@@ -83,9 +83,9 @@ class RolloutManager:
         )
 
     def next_rollout(self, step: Step, last_step: int) -> Rollout:
-        """Return the rollout for the step's next batch of prompts.
+        """Return the episodes generated for the step's next batch of prompts.
 
-        With `engine.max_staleness=n`, also start the next n batches' rollouts, to run while this step trains.
+        With `engine.max_staleness=n`, also start the next n batches' episodes, to run while this step trains.
         Each step uses at least one batch, so those are at most n steps stale. Checkpoints do not store them,
         so a resume generates them again.
         """

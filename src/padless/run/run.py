@@ -82,7 +82,7 @@ class Run:
         return self.rollouts.next_rollout(step, self.last_step)
 
     def reward(self, step: Step, rollout: Rollout) -> Tensor:
-        """Return the rollout's rewards, `[prompts, group_size]`, and log its metrics and samples.
+        """Return the `[prompts, group_size]` rewards of a batch of episodes, and log metrics and samples.
 
         An episode without a score gets NaN. `rollout.loss_mask` and `step.updates` then leave it out, unless
         the recipe declares `from_rewards=False`.

@@ -1,6 +1,6 @@
 """The self-test's `kernels`, `layouts` and `compiled` checks.
 
-They compare outputs and gradients with those of a plain reference implementation.
+They compare outputs and gradients with those of a simple, unoptimised reference implementation.
 """
 
 from collections.abc import Callable
@@ -73,7 +73,7 @@ Reference = Callable[[], tuple[Tensors, float]]  # returns the oracle's gradient
 
 
 def kernel_checks(ranks: Ranks, dtype: torch.dtype) -> Section:
-    """Yield a check of each attention kernel and of the chunked LM head against its formula."""
+    """Yield checks that compare each attention kernel, and the chunked LM head, with a reference formula."""
 
     def run_check(check: Callable[..., float], *arguments: Any, flash: bool = False) -> Measurements:
         if flash and not (ranks.device.type == "cuda" and dtype == torch.bfloat16):
@@ -181,7 +181,7 @@ def _check_scoring_matches_training(prepare: Prepare) -> Measurements:
 def _check_start_up(prepare: Prepare, expected: set[str]) -> Measurements:
     """Check that this machine supports every optimised kernel and padding layout that a run would try.
 
-    `expected` names those that are allowed to be rejected.
+    `expected` names the kernels and layouts that are allowed to be rejected.
     """
     prepared = prepare()
     expected = expected | {KERNEL_PACKAGES}  # those packages are optional

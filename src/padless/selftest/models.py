@@ -74,7 +74,7 @@ class PreparedModel:
         self.optimizer = Optimizer(self.weights, OptimizerConfig(lr=0.0, beta1=0.0), max_grad_norm=None)
 
     def compile(self) -> None:
-        """Compile the model. If it then differs from eager mode, undo that and raise `Unsupported`."""
+        """Compile the model. If its results then differ from eager mode's, revert and raise `Unsupported`."""
         module = self.weights.module
         module.compiler = Compiler(module)
         try:
@@ -86,7 +86,7 @@ class PreparedModel:
     def learner(self, planner: Planner) -> Learner:
         """Wrap the model in a `Learner` (which scores and trains it) whose updates change no weight.
 
-        Its learning rate and beta1 are 0, so after an update Adam's first moment is the gradient.
+        The optimizer's learning rate and beta1 are 0, so after an update Adam's first moment is the gradient.
         """
         return Learner(self.weights, planner, Layout(planner.layout, 0, self.layout.pad_left), self.optimizer)
 

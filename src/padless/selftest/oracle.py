@@ -31,7 +31,7 @@ def values(model: Any, weight: Tensor, bias: Tensor, sequence: Any) -> Tensor:
 
 
 def supervised(sequence: Any, per_token: Tensor) -> Tensor:
-    """Select the values of the response tokens that are in the sequence's loss mask."""
+    """Return the entries of `per_token` for the response tokens that are in the sequence's loss mask."""
     return per_token if sequence.loss_mask is None else per_token[torch.tensor(sequence.loss_mask)]
 
 
@@ -169,7 +169,7 @@ def value_error(new: Rows, old: Rows, returns: Rows, clip: float) -> Tensor:
 
 
 def load_balancing(model: Any, sequences: Sequence[Any]) -> Tensor:
-    """Return the routers' load-balancing loss. Their logits are recomputed from their inputs and weights."""
+    """Return the MoE load-balancing loss, recomputing each router's logits from its input and weights."""
     logits = []
 
     def record(router: Any, inputs: tuple[Tensor], _: Any) -> None:

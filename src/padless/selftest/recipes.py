@@ -171,7 +171,10 @@ def _byte_tokenizer() -> Any:
 
 
 def _trained_sequences(recipe: str, tokenizer: Any, sampled: Path) -> tuple[list[Sequence], list[float]]:
-    """Return the step's training sequences in order of prompt, and their rewards, which are 0 outside RL."""
+    """Return the sequences that the recipe's one step trained on, in order of prompt, and their rewards.
+
+    The rewards are 0 for a recipe that is not RL.
+    """
     if sampled.exists():
         samples = sorted(map(json.loads, sampled.read_bytes().splitlines()))
     else:
@@ -261,7 +264,7 @@ def _check_eval_loss(loss: float, sequences: list[Sequence], model: Any, dtype: 
 
 
 def _check_saved_model(folder: Path, checkpoint: Tensors, model: Any) -> None:
-    """Check that the saved model is the initial one after AdamW's first step, with any adapter merged."""
+    """Check that the saved model equals the initial model plus one AdamW step, with any adapter merged."""
     exported = dict(AutoModelForCausalLM.from_pretrained(folder).named_parameters())
     for name, before in model.named_parameters():
         change, layer = torch.zeros(()), f"policy/weight/model.{name.removesuffix('.weight')}"

@@ -53,7 +53,7 @@ def speed_checks(ranks: Ranks, dtype: torch.dtype) -> Section:
 
 
 class SpeedBenchmark:
-    """Times training and generation, with a model and a batch that are sized by the device's matmul speed."""
+    """Times training and generation, with a larger model and batch on a device with faster matmuls."""
 
     def __init__(self, ranks: Ranks, dtype: torch.dtype) -> None:
         self.device, self.on_gpu = ranks.device, ranks.device.type == "cuda"
@@ -97,7 +97,7 @@ class SpeedBenchmark:
         """Time an update with `padding=shared_prefix` against `packed`, on short common prefixes.
 
         Sharing a prefix saves compute but adds copies. This measures the prefix length at which it starts to
-        pay, which a run only estimates.
+        pay. A training run only estimates that length.
         """
         rng, speedups = np.random.default_rng(0), {}
         always_share = replace(self.planner, layout="shared_prefix", sharing_costs=False)
@@ -112,8 +112,9 @@ class SpeedBenchmark:
     def time_decoders(self) -> Measurements:
         """Return generation's tokens per second with the decoding implementation that a run selects.
 
-        For comparison it is also timed with each optimisation (FlashAttention, CUDA graphs) turned off, as is
-        the plain fallback. The times include capturing CUDA graphs.
+        For comparison, generation is also timed with each optimisation (FlashAttention, CUDA graphs) turned
+        off in turn, and with the fallback decoder, which uses transformers' own KV cache on a padded batch.
+        The times include capturing CUDA graphs.
         """
         rng, chosen = np.random.default_rng(0), self.model.decoder
         prompts = [random_tokens(rng, length) for length in rng.integers(50, 250, self.num_groups)]
@@ -142,7 +143,7 @@ class SpeedBenchmark:
         return {"estimate_gib": estimate / GIB, "peak_gib": torch.cuda.max_memory_allocated() / GIB}
 
     def time_compiling(self) -> Measurements:
-        """Compile the model, and compare the time with what `train.compile=auto` assumes.
+        """Compile the model, and compare the time that takes with what `train.compile=auto` assumes.
 
         The time includes one update, because the LM head is compiled on first use.
         """
@@ -179,7 +180,7 @@ class SpeedBenchmark:
     def _equal_length_batch(self) -> Batch:
         """Return random sequences of equal length.
 
-        On an H100 there are 16, of 1,024 tokens each, as in `benchmarks/gpu_cost.py`.
+        On an H100 there are 16 sequences of 1,024 tokens each, as in `benchmarks/gpu_cost.py`.
         """
         rng, length = np.random.default_rng(0), 8 * self.new_tokens
         num_rows = min(16, 2 * self.num_groups)

@@ -65,7 +65,7 @@ def check_decoder(probe: Probe, make: Callable[..., Decoder]) -> None:
 def check_decode_attention(
     flash: bool, layers: Iterable[AttentionLayer], device: torch.device, dtype: torch.dtype
 ) -> float:
-    """Compare paged attention with plain attention, on random inputs for each kind of layer.
+    """Compare paged attention with reference attention, on random inputs for each kind of layer.
 
     Return the largest error, or raise `Unsupported` if it is too large.
     """

@@ -38,7 +38,7 @@ class Decoder(Protocol):
         ...
 
     def logits(self, tokens: Tensor, step: int) -> Tensor:
-        """Return fp32 `[rows, vocabulary]` logits, given each row's latest token in `[rows]`."""
+        """Return fp32 `[requests, vocabulary]` logits, given each request's latest token."""
         ...
 
     def update(self, finished: list[Request]) -> None:

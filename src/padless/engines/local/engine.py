@@ -29,7 +29,7 @@ CHUNK_SIZE = 256  # sampling a vocabulary chunk first, and then a token in it, n
 
 
 class DecoderCache:
-    """Keeps a `FastDecoder`, with its CUDA graphs and KV cache, from one rollout to the next.
+    """Keeps a `FastDecoder`, with its CUDA graphs and KV cache, from one generation batch to the next.
 
     It is kept only if it fits in GPU memory on top of the peak that training needs. That peak is unknown
     until an optimizer step has run, so nothing is kept before the first one.
@@ -42,7 +42,7 @@ class DecoderCache:
         self._first_refresh_count: int | None = None
 
     def take(self, policy: Policy, workload: Workload, settings: object) -> FastDecoder | None:
-        """Return the last rollout's `FastDecoder` if it is large enough and has the same settings.
+        """Return the last generation batch's `FastDecoder` if it is large enough and has the same settings.
 
         Otherwise free it and return None.
         """
@@ -59,7 +59,7 @@ class DecoderCache:
         return None
 
     def offer(self, decoder: Decoder | None, refresh_count: int) -> None:
-        """Keep a `FastDecoder` for the next rollout, if it fits in GPU memory beside training.
+        """Keep a `FastDecoder` for the next generation batch, if it fits in GPU memory beside training.
 
         `refresh_count` is how often the engine has been told of new weights. It shows whether an optimizer
         step has run yet, before which training's peak memory is unknown.
@@ -80,7 +80,7 @@ class DecoderCache:
 
 @dataclass
 class _Session:
-    """The engine's state during one rollout."""
+    """The engine's state while it generates one batch of episodes."""
 
     policy: Policy
     workload: Workload
@@ -235,7 +235,7 @@ def apply_top_k_top_p(logits: Tensor, sampling_filter: SamplingFilter) -> Tensor
 
 
 def _gumbel_noise(seeds: Tensor, positions: Tensor, count: int) -> Tensor:
-    """Return `[n, count]` Gumbel noise that depends only on each row's seed and position (SplitMix64)."""
+    """Return `[n, count]` Gumbel noise that depends only on each request's seed and position (SplitMix64)."""
     counters = positions[:, None] * count + torch.arange(1, count + 1, device=seeds.device)
     bits = seeds[:, None] + counters * _signed(0x9E3779B97F4A7C15)
     bits = (bits ^ _logical_shift_right(bits, 30)) * _signed(0xBF58476D1CE4E5B9)

@@ -201,7 +201,7 @@ class PagedAttention:
 
 
 class MatmulBackend:
-    """Paged attention in plain torch: batched matmuls over KV-cache blocks, and a softmax for each request.
+    """Paged attention in pure PyTorch: batched matmuls over KV-cache blocks, and a softmax for each request.
 
     Indices, buffers and views are built once for all layers, because call overhead matters on a CPU.
     """

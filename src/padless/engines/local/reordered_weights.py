@@ -1,6 +1,7 @@
 """Speeds up CPU decoding with copies of the linear weights in oneDNN's blocked memory layout.
 
-Given a plain weight, oneDNN reorders it for every matmul, which is a third of a decode step's work.
+Given a weight in torch's usual memory layout, oneDNN reorders it for every matmul, which is a third of a
+decode step's work.
 """
 
 from collections.abc import Callable, Iterator
@@ -18,7 +19,9 @@ ROWS = 16  # the batch size that oneDNN chooses a layout for, which works for ot
 
 
 class ReorderedWeights:
-    """Copies of a model's linear weights in oneDNN's memory layout, for one rollout and up to `budget` bytes.
+    """Copies of a model's linear weights in oneDNN's memory layout, of at most `budget` bytes in all.
+
+    The copies last while one batch of episodes is generated.
 
     Only trainable weights are copied. Training needs as much memory for their gradients, so the run's peak
     memory does not grow.

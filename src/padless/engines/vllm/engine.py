@@ -237,7 +237,7 @@ class VllmEngine:
         """Return the cumulative seconds for each of three timers, by name.
 
         The timers count the trainer's wait for completions, the time to send weights, and
-        `waiting_for_training`: the time in which this rank had no rollout in progress on the servers.
+        `waiting_for_training`: the time in which this rank had no episodes in progress on the servers.
         """
         return self._background.start(self._read_clock()).result()
 

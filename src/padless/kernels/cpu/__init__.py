@@ -1,1 +1,1 @@
-"""Faster attention, linear layers and matmuls on a CPU. On a GPU, `matmul.py` falls back to torch's own."""
+"""Faster attention, linear layers and matmuls on a CPU. On a GPU, `matmul.py` calls torch's matmuls."""

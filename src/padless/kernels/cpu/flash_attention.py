@@ -32,10 +32,11 @@ class AttentionTile(NamedTuple):
 
 
 def plan_tiles(segments: list[Segment], source_ends: list[int]) -> list[AttentionTile]:
-    """Cover a packed row's attention matrix with tiles, listing each query's causal tile before its others.
+    """Cover a packed row's attention matrix with tiles, which are dense rectangles or causal triangles.
 
-    Adjacent sequences that read the same prefix share one rectangle for it. Keys come in several tensors (the
-    row's, then each cached prefix's), and `source_ends` has their cumulative lengths.
+    A query's causal tile is listed before that query's other tiles. Adjacent sequences with the same prefix
+    share one rectangle for that prefix. Keys come in several tensors: the packed row's, and then one for each
+    prefix that an earlier microbatch computed. `source_ends` has those tensors' cumulative lengths.
     """
     tiles: list[AttentionTile] = []
     queries_by_ancestor: dict[range, list[slice]] = {}
@@ -68,8 +69,9 @@ def _tile_triangle(span: slice) -> list[AttentionTile]:
 class CpuFlashAttention(torch.autograd.Function):
     """Attention over a packed row, computed one tile (block of the attention matrix) at a time.
 
-    Inputs are `[1, heads, tokens, dim]`, and the output is `[1, tokens, heads, dim]`. `kv` is the row's keys,
-    the keys of each prefix that an earlier microbatch cached, and then the values in the same order.
+    Inputs are `[1, heads, tokens, dim]`, and the output is `[1, tokens, heads, dim]`. `kv` is the packed
+    row's keys, the keys of each prefix that an earlier microbatch cached, and then the values in the same
+    order.
     """
 
     @staticmethod

@@ -1,8 +1,8 @@
 """The matmuls of linear layers, outside autograd, using oneDNN on the CPUs where that is faster.
 
-On a CPU, torch runs fp32 matmuls in MKL, which on AMD cores with AVX-512 is half as fast as oneDNN. Elsewhere
-these functions are torch's own. The library is never chosen by timing it, because a resumed run must make the
-same choice to get the same rounding.
+On a CPU, torch runs fp32 matmuls in MKL, which on AMD cores with AVX-512 is half as fast as oneDNN. On other
+hardware these functions call torch's usual matmuls. The library is never chosen by timing it, because a
+resumed run must make the same choice to get the same rounding.
 """
 
 import os
@@ -52,7 +52,7 @@ def weight_gradient(
 
 
 def suits_onednn(weight: Tensor) -> bool:
-    """Return whether oneDNN is in use, and faster for a weight of this size and memory layout."""
+    """Return whether matmuls with this weight should use oneDNN, given the weight's shape and strides."""
     return (
         weight.numel() >= SMALLEST_WEIGHT
         and has_onednn(weight)
@@ -74,7 +74,7 @@ def has_onednn(like: Tensor) -> bool:
 def onednn_is_chosen() -> bool:
     """Return whether oneDNN is faster than MKL on this CPU, and agrees with `F.linear` in fp32.
 
-    If it is faster, this also limits the size of its caches of compiled kernels.
+    If oneDNN is faster, this function also limits how many compiled kernels oneDNN keeps in memory.
     """
     if not _is_amd_with_avx512():
         return False

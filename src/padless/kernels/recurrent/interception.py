@@ -118,8 +118,9 @@ def _run_opaque_call(
 def _dispatch(context: BlockContext, recurrence: Recurrence, *inputs: Tensor) -> Tensor:
     """Run a recurrent layer's convolution or scan with the implementation set for this forward pass.
 
-    Its recurrent state is cached under the transformer block's index and the number of convolutions and scans
-    that the block has run before it. Both are the same in every microbatch.
+    The recurrent state is passed between microbatches under a key of two numbers: the transformer block's
+    index, and how many convolutions and scans the block has run before this one. Both numbers are the same in
+    every microbatch.
     """
     context.num_recurrences += 1
     key = context.block.padless_settings.index, "state", context.num_recurrences
@@ -196,7 +197,10 @@ def _mamba2_scan(
 
 
 def _fused_mixer(*_: Any, **__: Any) -> None:
-    """Disable Mamba-2's fused kernel. On None, the layer runs its convolution and its scan separately."""
+    """Stand in for Mamba-2's fused kernel, and return None.
+
+    transformers' layer then falls back to running its convolution and its scan separately.
+    """
 
 
 # The replacement for each wrapped function. It takes the `BlockContext`, the `modeling_*.py` module, and then

@@ -1,11 +1,11 @@
 """One interface for the operations of recurrent layers: causal convolution, delta rule and Mamba-2 scan.
 
 `recurrence(inputs, state)` returns the output and the final state, and changes nothing in place.
-`recurrence.step(inputs, state)` does so for one token of each row, and may overwrite the state. Inputs and
-outputs are `[n, T, ...]` and states are `[n, ...]`. A state of zeros, or None, starts a sequence.
+`recurrence.step(inputs, state)` does so for one token of each sequence, and may overwrite the state. Inputs
+and outputs are `[n, T, ...]` and states are `[n, ...]`. A state of zeros, or None, starts a sequence.
 
-Each class holds the model's own functions for a sequence and for one step. With `plain` set, it uses their
-fallbacks in plain torch instead of a kernel package.
+Each class holds the model's own functions for a sequence and for one step. With `plain` set, the class uses
+those functions' pure-PyTorch fallbacks instead of a kernel package.
 """
 
 import inspect
@@ -168,7 +168,7 @@ Recurrence = Convolution | Scan
 
 
 def to_plain_torch(recurrence: Recurrence) -> Recurrence:
-    """Return a copy of a recurrent layer's convolution or scan that runs in plain torch."""
+    """Return a copy of a recurrent layer's convolution or scan that uses no optional kernel package."""
     return replace(recurrence, plain=True)
 
 
@@ -177,9 +177,10 @@ def _select_function(function: Callable[..., Any], plain: bool) -> Any:
 
 
 def plain_function(function: Callable[..., Any]) -> Any:
-    """Return the plain-torch version of one of transformers' functions for recurrent layers.
+    """Return the pure-PyTorch version of one of transformers' functions for recurrent layers.
 
-    transformers wraps it in decorators that call an optional kernel package instead. This unwraps it.
+    transformers wraps that version in decorators that call an optional kernel package instead. This strips
+    the decorators.
     """
     function = inspect.unwrap(function)
     if isinstance(function, nn.Module):  # the `kernels` package turns it into one
@@ -190,8 +191,8 @@ def plain_function(function: Callable[..., Any]) -> Any:
 class RecurrenceFn(Protocol):
     """Runs the recurrent layers of one forward pass, continuing every sequence from its own recurrent state.
 
-    It is called for each convolution or scan in those layers. `key` says which one of the model's it is, and
-    is the same in every forward pass.
+    It is called for each convolution or scan in those layers. `key` identifies that convolution or scan
+    within the model, and is the same in every forward pass.
     """
 
     def __call__(self, key: StateKey, recurrence: Recurrence, inputs: RecurrenceInputs, /) -> Tensor: ...
@@ -220,7 +221,7 @@ def _fit_chunk_size(inputs: RecurrenceInputs) -> int:
 
 
 def _run_in_pieces(run: Callable[..., Any], inputs: RecurrenceInputs, state: Any) -> tuple[Tensor, Tensor]:
-    """Run a recurrent layer's plain-torch scan on `CALL_TOKENS` tokens at a time, passing its state along.
+    """Run a recurrent layer's pure-PyTorch scan on `CALL_TOKENS` tokens at a time, carrying the state.
 
     The chunk size is chosen for the least padding, in place of the model's large default.
     """
@@ -239,10 +240,10 @@ def delta_rule(
     `inputs` are the query, key, value, log-decay and beta, each `[rows, tokens, heads, ...]`. A state is
     `[rows, heads, key dim, value dim]`, and None means zeros. `normalizes` L2-normalises queries and keys.
 
-    This is the chunked form in plain torch and fp32, for a CPU and for a GPU without a kernel package.
+    This is the chunked form in pure PyTorch and fp32, for a CPU and for a GPU without a kernel package.
     transformers' own fallback takes 1.7 times as long on a CPU, and launches several times as many kernels:
     its loop slices full-length tensors, so each step of its backward pass fills full-length tensors. Here
-    each chunk is contiguous, and the loop has only the work that depends on the state.
+    each chunk is contiguous, and the loop has only the operations that depend on the state.
     """
     (rows, length, groups, key_dim), (heads, value_dim) = inputs[1].shape, inputs[2].shape[2:]
 

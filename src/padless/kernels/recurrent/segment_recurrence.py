@@ -2,8 +2,8 @@
 
 In a packed row with shared prefixes, the token before a given one may belong to another sequence. A
 convolution therefore runs on a copy of the row in which each sequence's own tokens are preceded by the last
-few of its prefix. For a scan, the row is cut into *pieces* wherever sequences diverge. Each piece starts from
-the final state of its prefix, and independent pieces are padded and batched into one call.
+few tokens of its prefix. For a scan, the row is cut into *pieces* wherever sequences diverge. Each piece
+starts from the final state of its prefix, and independent pieces are padded and batched into one call.
 """
 
 from bisect import bisect_left
@@ -36,7 +36,7 @@ SHORT_PIECE = 16
 class ScanPiece(NamedTuple):
     """Consecutive tokens of a packed row (`span`) that a recurrent layer processes without interruption.
 
-    The layer starts from its recurrent state after the token at position `previous`.
+    The layer starts from its recurrent state after the token at index `previous` of the packed row.
     """
 
     previous: int
@@ -138,7 +138,7 @@ class SegmentRecurrence:
 
     @cached_property
     def _state_positions(self) -> set[int]:
-        """The token positions after which a recurrent layer's state must be saved.
+        """The packed row's token indices after which a recurrent layer's state must be saved.
 
         Either other tokens of this microbatch start from that state, or it is cached for a later microbatch
         that continues the sequence.
@@ -164,15 +164,19 @@ def _scan_pieces(
 
 
 def _parent_position(segment: Segment) -> int:
-    """Return the row position of the last token of a sequence's shared prefix, or `START` if it has none."""
+    """Return the index in the packed input of the last token of a sequence's shared prefix.
+
+    Returns `START` if the sequence has no such prefix.
+    """
     return segment.ancestors[-1][-1] if segment.ancestors else START
 
 
 def split_into_pieces(segments: list[Segment], ends: Iterable[int]) -> list[ScanPiece]:
     """Cut a packed row into token spans, each of which a recurrent layer can run from one initial state.
 
-    A span ends where sequences diverge, and at each position in `ends`, since the recurrent state is needed
-    there. Each span is listed after the one whose final state it starts from.
+    A span ends where sequences diverge, and at each of the packed row's indices in `ends`, since the
+    recurrent state is needed there. A span that starts from another span's final state is listed after that
+    span.
     """
     ends = set(ends)
     cuts = sorted(ends | {_parent_position(segment) for segment in segments})
@@ -224,8 +228,9 @@ def batch_pieces(pieces: list[ScanPiece], call_cost: int) -> Iterator[list[ScanP
 def _build_scan_indices(calls: list[list[ScanPiece]], width: int) -> tuple[Positions, Positions, Positions]:
     """Return indices that rearrange a packed row into padded batches for a recurrent layer, and back.
 
-    The row has `width` tokens. With all batches flattened and concatenated, the arrays are: each batch
-    element's position in the row, the elements that are padding, and each row position's element.
+    The packed row has `width` tokens. Take all batches flattened and concatenated into one list of slots. The
+    three arrays are: for each slot, the index of its token in the packed row; the slots that are padding; and
+    for each token of the packed row, its slot.
     """
     total = sum(len(pieces) * pieces[0].length for pieces in calls)
     sources, is_real, outputs = np.empty(total, np.int64), np.zeros(total, bool), np.empty(width, np.int64)
@@ -248,8 +253,9 @@ def _build_convolution_indices(
     """Return indices that expand a packed row for a causal convolution, and indices that undo that.
 
     In the expanded row, each sequence's own tokens come after the `history` tokens that precede them in that
-    sequence. The first array selects it from the concatenation of the row, `history` zeros, and the last
-    `history` inputs of each cached prefix. The second gives each row position's index in the expanded row.
+    sequence. The first array selects the expanded row from the concatenation of the packed row, `history`
+    zeros, and the last `history` inputs of each prefix that an earlier microbatch computed. The second array
+    gives, for each token of the packed row, its index in the expanded row.
     """
     ends = [START, *(span[-1] for span in cached_spans)]
     outside = {end: width + index * history + np.arange(history) for index, end in enumerate(ends)}

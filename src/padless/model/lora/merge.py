@@ -93,7 +93,7 @@ def merge_adapter(model: Any, source: ModelConfig, part: TextPart | None, change
 
 
 def merge_peft_model(adapted: Any, changes: AdapterChanges) -> Any:
-    """Merge a peft model's adapter into its base, record it in `changes`, and return the plain model."""
+    """Merge a peft model's adapter into its base, record it in `changes`, and return the base model."""
     model = adapted.get_base_model()
     _record_changes(model, adapted.peft_config["default"], changes)
     _attach_to_nf4_layers(model, changes)
@@ -108,7 +108,7 @@ def merge_peft_model(adapted: Any, changes: AdapterChanges) -> Any:
 
 
 def _require_plain_lora(name: str, config: Any, replaced: set[str]) -> None:
-    """Raise a `UserError` unless the adapter is plain LoRA, the only kind that 4-bit layers support."""
+    """Raise a `UserError` unless the adapter is standard LoRA, the only kind that 4-bit layers support."""
     is_plain = config.peft_type == "LORA" and config.init_lora_weights in _PLAIN_INITS
     if replaced or not is_plain or config.use_dora or config.lora_bias or config.bias != "none":
         raise _not_plain_error(f"the adapter {name}")

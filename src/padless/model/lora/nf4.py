@@ -271,7 +271,7 @@ def experts_in_4_bits_error(source: ModelConfig) -> UserError:
 
 
 def dequantize_model(model: Any) -> Any:
-    """Replace the NF4 layers with plain ones that hold their dequantised weights, and cast to fp32."""
+    """Replace the NF4 layers with ordinary layers that hold their dequantised weights, and cast to fp32."""
     for path, layer in nf4_layers(model).items():
         model.set_submodule(path, _dequantize_layer(layer))
     return model.float()
@@ -324,7 +324,7 @@ def _linear_layers(model: nn.Module) -> dict[str, Any]:
 
 
 def _dequantize_layer(layer: Nf4Linear) -> nn.Module:
-    """Return a plain fp32 layer with the NF4 layer's dequantised weight."""
+    """Return an ordinary fp32 layer with the NF4 layer's dequantised weight."""
     from transformers.pytorch_utils import Conv1D
 
     weight, (outputs, inputs) = layer.nf4.dequantize(torch.float32), layer.nf4.shape

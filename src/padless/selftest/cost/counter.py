@@ -1,4 +1,4 @@
-"""A torch dispatch mode that records the GPU work of code that runs on the meta device."""
+"""A torch dispatch mode that records the GPU kernels that code on the meta device would launch."""
 
 import sys
 from collections.abc import Iterator
@@ -37,7 +37,7 @@ _real_tensor = torch.tensor
 
 
 class HostValues:
-    """Tracks the values of small integer tensors on the meta device, which itself stores none.
+    """Tracks the contents of small integer tensors on the meta device, which itself stores no data.
 
     It repeats on the CPU each operator whose inputs are all known. The cost of attention depends on the
     values of `cu_seqlens`, for example.
@@ -47,7 +47,7 @@ class HostValues:
         self._copies: WeakKeyDictionary[UntypedStorage, UntypedStorage] = WeakKeyDictionary()
 
     def get(self, tensor: Tensor) -> Tensor | None:
-        """Return the tensor's values as a CPU tensor, or None if they are unknown."""
+        """Return a meta tensor's tracked contents as a CPU tensor, or None if they are unknown."""
         if not tensor.is_meta:
             return tensor
         storage = self._copies.get(tensor.untyped_storage())
@@ -57,7 +57,7 @@ class HostValues:
         return torch.empty(0, dtype=tensor.dtype, device="cpu").set_(storage, *view)
 
     def read(self, tensor: Tensor) -> Tensor:
-        """Return a meta tensor's tracked values, or all ones if they are unknown.
+        """Return a meta tensor's tracked contents, or a tensor of ones if they are unknown.
 
         Ones are used because, unlike zeros, they are safe to divide by and to take the log of.
         """
@@ -65,7 +65,7 @@ class HostValues:
         return torch.ones_like(tensor, device="cpu") if known is None else known
 
     def track(self, op: OpOverload, args: tuple[Any, ...], kwargs: Arguments, result: Any) -> None:
-        """Update the tracked values of meta tensors after the operator `op` has run."""
+        """Update the CPU copies of meta tensors' contents after the operator `op` has run."""
         if op.is_view:
             return
         if isinstance(result, Tensor) and self._can_track(op, find_tensors(args, kwargs), result):
@@ -95,8 +95,8 @@ class HostValues:
 class WorkCounter(TorchDispatchMode):
     """Records every operator on meta tensors inside `with WorkCounter() as counter`.
 
-    Operators on other devices run as usual. It records bytes and FLOPs but no times, so one recording can
-    give time estimates for several kinds of `Hardware`.
+    Operators on other devices run as usual. It records memory traffic and FLOPs but no times, so one
+    recording can give time estimates for several kinds of `Hardware`.
     """
 
     def __init__(self) -> None:
@@ -193,7 +193,7 @@ class WorkCounter(TorchDispatchMode):
         return None
 
     def _run(self, op: OpOverload, args: tuple[Any, ...], kwargs: Arguments) -> Any:
-        """Run an operator on the meta device, with workarounds for those that torch cannot run there."""
+        """Run an operator on the meta device, with workarounds for operators that torch cannot run there."""
         if op.namespace == "c10d":  # no meta kernels: return the first argument, if any, and a handle
             work = FakeWork().boxed()
             return (args[0], work) if len(op._schema.returns) == 2 else work

@@ -76,7 +76,10 @@ class Schedule:
     _by_sizes: dict[tuple[int, ...], list[Kernel]] = field(default_factory=dict)
 
     def fused_kernels(self, args: Sequence[Any]) -> list[Kernel]:
-        """Return the graph's Triton kernels, with their bytes for the sizes of these arguments."""
+        """Return the graph's Triton kernels, each with the number of bytes that it reads and writes.
+
+        The byte counts are computed for the tensor shapes in `args`, the arguments of one call of the graph.
+        """
         sizes = tuple(
             args[index] if dim is None else args[index].shape[dim] for index, dim in self.symbols.values()
         )
@@ -93,7 +96,7 @@ def schedule_for_h100(
     is_inference: bool = False,
     **_: Any,
 ) -> Schedule:
-    """Schedule a graph as Inductor's `codegen_and_compile` does, with fake CUDA tensors for the meta ones."""
+    """Schedule a graph as Inductor's `codegen_and_compile` does, with meta tensors made fake CUDA ones."""
     fake_mode: Any = detect_fake_mode(example_inputs)
     shape_env = fake_mode.shape_env
     known_guards = len(shape_env.guards)
@@ -163,13 +166,13 @@ def _find_size_symbols(inputs: Sequence[Any]) -> dict[sympy.Symbol, tuple[int, i
 
 
 def _in_input_sizes(expression: Any) -> sympy.Expr:
-    """Rewrite a size expression in terms of the graph's input sizes alone."""
+    """Rewrite a symbolic expression so that its only symbols are the dimensions of the graph's inputs."""
     sizes = V.graph.sizevars
     return sizes.shape_env.replace(sizes.remove_precomputed_replacements(sympy.sympify(expression)))
 
 
 def _triton_kernels(nodes: list[Any]) -> Iterator[tuple[str, sympy.Expr]]:
-    """Yield the name and the bytes moved of each kernel that Inductor would generate."""
+    """Yield the name and the memory traffic, in bytes, of each kernel that Inductor would generate."""
     for node in nodes:
         if node.is_extern() or isinstance(node, scheduler.NopKernelSchedulerNode) or not node.is_gpu():
             continue
@@ -247,10 +250,10 @@ def _accessed_bytes(accesses: set[Any]) -> sympy.Expr:
 
 
 def _after_mix_order_reduction(node: Any) -> Iterator[tuple[str, sympy.Expr]]:
-    """Yield the name and bytes of the extra work that follows Inductor's mix-order reduction.
+    """Yield the name and memory traffic of the operators that follow Inductor's mix-order reduction.
 
-    That kernel writes partial column sums for each block of rows. Eager operators then add them up and cast
-    them.
+    That kernel sums a matrix along both axes, and writes partial column sums for each block of matrix rows.
+    Eager operators then add up the partial sums and cast the result.
     """
     rows, columns = scheduler.MixOrderReduction.get_numel_rnumel(node.node1)
     per_split = V.graph.sizevars.optimization_hint(rows) // (8 * H100_PROPERTIES.multi_processor_count)
@@ -263,7 +266,7 @@ def _after_mix_order_reduction(node: Any) -> Iterator[tuple[str, sympy.Expr]]:
 def _guard_index_width(node: Any) -> None:
     """Add Inductor's guard that the kernel's indices fit in 32 bits.
 
-    Real code generation adds it too, so the simulation recompiles at the same sizes as a GPU would.
+    Real code generation adds it too, so the simulation recompiles at the same tensor shapes as a GPU would.
     """
     for part in node.get_nodes():
         SIMDKernelFeatures([part], *part.group[1]).select_index_dtype()

@@ -1,7 +1,7 @@
 """Builds full-size models with random weights, set up as a run on an H100 would set them up.
 
-Each is wrapped in a `Learner`, the class that scores and trains a model. On the meta device its work is
-counted, and on a GPU it is timed.
+Each is wrapped in a `Learner`, the class that scores and trains a model. On the meta device a model's kernel
+launches, memory traffic and FLOPs are counted. On a GPU the model is timed.
 """
 
 import copy
@@ -33,9 +33,10 @@ H100_MEMORY = int(79.2 * GIB)
 
 @dataclass
 class H100Run:
-    """Builds one run's models, with the kernels and microbatch size that an H100 would get.
+    """Builds one run's models, with the kernels and tokens per microbatch that an H100 would get.
 
-    Recurrent layers run in plain torch, because the work of their kernel packages cannot be counted.
+    Recurrent layers run in pure PyTorch, because the cost model cannot count the FLOPs and memory traffic of
+    their optional kernel packages.
     """
 
     cfg: RunConfig

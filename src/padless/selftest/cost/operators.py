@@ -1,4 +1,4 @@
-"""Estimates the kernel launches, bytes moved and FLOPs of one eager operator on a GPU."""
+"""Estimates the kernel launches, memory traffic and FLOPs of one eager operator on a GPU."""
 
 import math
 from collections.abc import Callable
@@ -60,7 +60,7 @@ def named_arguments(op: OpOverload, args: tuple[Any, ...], kwargs: Arguments) ->
 
 
 def size_in_bytes(*values: Any) -> int:
-    """Return the total size of the meta tensors among `values`. An expanded dimension counts only once."""
+    """Return the total bytes of the meta tensors among `values`, not counting repeats made by `expand`."""
     total = 0
     for tensor in find_tensors(values):
         if tensor.is_meta:
@@ -70,7 +70,7 @@ def size_in_bytes(*values: Any) -> int:
 
 
 def describe_kernel(op: OpOverload, arguments: Arguments, result: Any, lookup: ValueLookup) -> Kernel | None:
-    """Return the work of one operator call, or None if it launches no kernel."""
+    """Return one operator call's launches, memory traffic and FLOPs, or None if it launches no kernel."""
     name = op._opname
     if op.is_view or name in NO_KERNEL or torch.Tag.inplace_view in op.tags:
         return None
@@ -154,7 +154,7 @@ def _convolution_flops(arguments: Arguments, result: Any) -> int:
 
 
 def _scatter(name: str, arguments: Arguments) -> Kernel:
-    """Return the work of a scatter, which touches only the indexed elements of its target."""
+    """Return the memory traffic of a scatter, which touches only the indexed elements of its target."""
     target, *others = arguments.values()
     if "indices" in arguments:
         indices = [index for index in arguments["indices"] if index is not None]
@@ -174,7 +174,11 @@ def _scatter(name: str, arguments: Arguments) -> Kernel:
 
 
 def _multi_tensor(name: str, arguments: Arguments, bytes_moved: int) -> Kernel:
-    """Return the work of a `_foreach_` or fused Adam operator, with launches counted as CUDA batches them."""
+    """Return the kernel launches and memory traffic of a `_foreach_` or fused Adam operator.
+
+    Such an operator handles many tensors in one launch, up to a limit on tensors and on thread blocks. The
+    launches are counted under the same limits as in torch's CUDA code.
+    """
     values = (value for key, value in arguments.items() if key != "state_steps")
     lists = [value for value in values if isinstance(value, list | tuple) and find_tensors(value)]
     depth = len(lists) if name.endswith("_") else len(lists) + 1  # out of place, the outputs are a list too
@@ -192,7 +196,10 @@ def _multi_tensor(name: str, arguments: Arguments, bytes_moved: int) -> Kernel:
 
 
 def _attention(name: str, arguments: Arguments, bytes_moved: int, lookup: ValueLookup) -> Kernel:
-    """Return the work of FlashAttention. Its backward pass has 2.5 times the FLOPs of its forward pass."""
+    """Return the FLOPs and memory traffic of a FlashAttention call.
+
+    A backward call has 2.5 times the FLOPs of a forward call.
+    """
     query, key = arguments["query"], arguments["key"]
 
     def known(argument: str) -> Any:

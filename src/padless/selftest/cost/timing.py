@@ -1,9 +1,9 @@
 """Turns a trace of one rank's kernels and collectives into totals and an estimated time.
 
-The trace is replayed on two resources, the GPU and its interconnect. Each CUDA stream runs its work in order,
-and waits for another only where the traced code told it to. Collectives take turns on the interconnect in the
-order of issue, as on one NCCL communicator. The host takes no time, so it is always ahead of the GPU except
-just after it has read a tensor back.
+The trace is replayed on two resources, the GPU and its interconnect. Each CUDA stream runs its kernels in
+order, and waits for another stream only where the traced code told it to. Collectives take turns on the
+interconnect in the order of issue, as on one NCCL communicator. The host takes no time, so it is always ahead
+of the GPU except just after it has read a tensor back.
 """
 
 from collections import defaultdict
@@ -18,7 +18,7 @@ DEFAULT_STREAM = 0
 
 @dataclass(frozen=True)
 class Kernel:
-    """The work of one eager operator, or of one kernel that Inductor fused."""
+    """The launches, memory traffic and FLOPs of one eager operator, or of one kernel that Inductor fused."""
 
     kind: Kind
     name: str
@@ -38,7 +38,10 @@ class Collective:
 
 @dataclass(frozen=True)
 class Hardware:
-    """A GPU's rates, by default an H100's. They are what large kernels reach, not the data sheet's peaks."""
+    """A GPU's bandwidths, FLOP rate and overheads, by default an H100's.
+
+    The rates are what large kernels reach, not the data sheet's peaks.
+    """
 
     memory_bytes_per_s: float = 2.8e12
     matmul_flops_per_s: float = 650e12
@@ -51,7 +54,10 @@ class Hardware:
     link: Literal["nvlink", "pcie"] = "nvlink"
 
     def kernel_seconds(self, kernel: Kernel) -> float:
-        """Return a kernel's time by the roofline model: the longer of memory and compute, plus launches."""
+        """Return a kernel's time by the roofline model: its memory or compute time, whichever is longer.
+
+        The overhead of its launches is added to that.
+        """
         rate = self.matmul_flops_per_s
         if kernel.kind == "attention":
             forward, backward = {2: self.flash2_flops_per_s, 3: self.flash3_flops_per_s}[self.flash_attention]
@@ -75,7 +81,7 @@ H100 = Hardware()
 
 @dataclass(frozen=True)
 class WorkTotal:
-    """The summed launches, bytes, FLOPs and time of some kernels or collectives."""
+    """The summed launches, bytes transferred, FLOPs and time of some kernels or collectives."""
 
     launches: int = 0
     bytes: int = 0
@@ -93,7 +99,7 @@ class WorkTotal:
 
 @dataclass
 class Cost:
-    """One rank's work and time, by kernel and by collective."""
+    """One rank's launches, bytes transferred, FLOPs and estimated time, by kernel and by collective."""
 
     kernels: dict[tuple[Kind, str], WorkTotal] = field(default_factory=dict)  # by kind and operator
     collectives: dict[str, WorkTotal] = field(default_factory=dict)
@@ -102,7 +108,7 @@ class Cost:
 
     @property
     def compute(self) -> WorkTotal:
-        """The total over all kernels, without collectives."""
+        """The launches, memory traffic, FLOPs and time of all kernels together, without collectives."""
         return sum(self.kernels.values(), WorkTotal())
 
     @property
@@ -136,7 +142,7 @@ class Cost:
 
 
 def slowest_rank_seconds(laps_by_rank: Iterable[Sequence[Cost]]) -> float:
-    """Return the total time of a run whose ranks wait for the slowest one after each part of the work.
+    """Return the total time of a run whose ranks wait for the slowest one after each part of the run.
 
     `laps_by_rank[rank][i]` is that rank's cost of part `i`. Under FSDP each microbatch is such a part.
     """
