@@ -216,11 +216,10 @@ class ColumnMapper:
         )
 
     def _match(self, row: Row) -> tuple[ColumnMap, list[str]]:
-        """Find the row's standard columns. Return {standard column: its key in the row}, and the unused keys.
+        """Map the columns that padless reads, such as `prompt`, to the row's keys. Also return skipped keys.
 
-        The unused keys are those of columns that would be read if this were the dataset's first row. They are
-        not, because the first row decides which columns are read. An example is a row's `messages`, in a
-        dataset whose first row has only `prompt` and `completion`.
+        The dataset's first row decides which columns are read. For instance, if that row has only `prompt`
+        and `completion`, a later row's `messages` is skipped.
         """
         keys = tuple(row)
         keys_by_name = {normalise_name(key): key for key in keys if normalise_name(key) not in self.ignored}

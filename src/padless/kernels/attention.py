@@ -105,7 +105,7 @@ class SharedKVTracker:
 
 
 class RecordingAttention:
-    """An `AttentionFn` that wraps another, and appends an `AttentionLayer` to `layers` for each call."""
+    """Wraps an attention function, and appends each call's head counts, sizes and options to `layers`."""
 
     def __init__(self, attention_fn: AttentionFn, layers: list[AttentionLayer]) -> None:
         self._attention_fn, self._layers = attention_fn, layers

@@ -117,7 +117,7 @@ def run_job(recipe: Recipe[C], setup: RunSetup[C]) -> None:
 
 @contextmanager
 def remove_if_empty(folder: Path) -> Iterator[None]:
-    """Remove a run's folder afterwards if nothing was written there, so that a typo leaves no folder."""
+    """On leaving the `with` block, remove the run's folder if it is empty, as after a mistyped command."""
     try:
         yield
     finally:

@@ -96,7 +96,10 @@ class Sweep:
 
     @contextmanager
     def job(self, invocation: Invocation, ranks: Ranks) -> Iterator[None]:
-        """Wrap a job that runs in this process. In a sweep, show its error and go on to the next job."""
+        """Catch and report an exception from one run of a sweep, so that the sweep's next run can start.
+
+        The exception propagates if the run is not part of a sweep, or if only some ranks failed.
+        """
         if not invocation.sweep:
             yield
             return

@@ -29,7 +29,10 @@ if TYPE_CHECKING:  # recipes import this module before a run prints anything, so
 
 @dataclass
 class Run:
-    """A recipe's access to the models, the steps, generation and rewards. `build_run` makes it."""
+    """The object with which a recipe loops over the training steps, generates, scores and gets its models.
+
+    `build_run` creates it.
+    """
 
     job: Job
     ranks: Ranks

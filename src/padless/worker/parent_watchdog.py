@@ -88,7 +88,7 @@ def _watch_lifeline(lifeline: int, child: int, grace: float, is_server: bool) ->
 
 
 def _relay(output: int) -> None:
-    """Copy the server's output to stdout, ignoring write errors so that a full disk cannot crash it."""
+    """Copy the vLLM server's output to stdout, ignoring write errors so a full disk cannot crash vLLM."""
     while text := os.read(output, 2**16):
         with suppress(OSError):
             os.write(1, text)

@@ -174,9 +174,9 @@ def _parent_position(segment: Segment) -> int:
 def split_into_pieces(segments: list[Segment], ends: Iterable[int]) -> list[ScanPiece]:
     """Cut a packed row into token spans, each of which a recurrent layer can run from one initial state.
 
-    A span ends where sequences diverge, and at each of the packed row's indices in `ends`, since the
-    recurrent state is needed there. A span that starts from another span's final state is listed after that
-    span.
+    A span ends wherever the recurrent state must be stored: at each token index in `ends`, and at the end of
+    a prefix that several sequences share. If such a prefix ends within `MAX_RESCAN` tokens of a stored state,
+    those tokens are scanned again instead. A span is listed after the one whose final state it starts from.
     """
     ends = set(ends)
     cuts = sorted(ends | {_parent_position(segment) for segment in segments})
