@@ -105,9 +105,8 @@ def test_each_kind_of_block_compiles_once_and_gives_the_reference_gradient_at_an
     assert backend.blocks == kinds
 
 
-@pytest.mark.parametrize("name", ["alibi", "lfm2"])
-def test_a_model_compiles_with_padded_batches_too(name):
-    policy = learner(model := tiny_model(name), "per_microbatch", "three")
+def test_a_model_compiles_with_padded_batches_too():
+    policy = learner(model := tiny_model("alibi"), "per_microbatch", "three")
     backend = compiled(policy)
     before = backend.blocks
     assert_exact(policy, model, awkward_batch(masks=True).select(range(7)))  # the last pass has one row

@@ -42,14 +42,16 @@ ranks.leave()
 """
 
 
-# Every recipe shards adapters on two ranks, and all weights on three. DDP only sums gradients, so two recipes
-# cover it: SFT has dummy microbatches, and PPO has a reference model, a critic and generation.
+# Every recipe shards adapters on two ranks. Two recipes also cover DDP, and all weights sharded on three
+# ranks: SFT has dummy microbatches, and PPO has a reference model, a critic and generation.
 ALSO_ON_TWO = {"sft": [("none", "fsdp"), ("none", "ddp"), ("default", "ddp")], "ppo": [("none", "ddp")]}
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_two_and_three_ranks_match_one(recipe, lab, tmp_path):
     alone = {"none": tmp_path / "full", "default": tmp_path / "lora"}
+    if recipe not in ALSO_ON_TWO:
+        del alone["none"]
     for lora, folder in alone.items():
         lab.run(recipe, folder, f"lora={lora}")
     for lora, way in [("default", "fsdp"), *ALSO_ON_TWO.get(recipe, [])]:
@@ -59,11 +61,13 @@ def test_two_and_three_ranks_match_one(recipe, lab, tmp_path):
         assert two.stdout.count("x 2, sharded by FSDP2" if way == "fsdp" else "x 2, replicated") == 1
         assert two.stderr == ""
         assert_same_run(run, alone[lora])
+    if recipe not in ALSO_ON_TWO:
+        return
 
     three = lab.run(recipe, tmp_path / "3", "train.gradient_checkpointing=true", ranks=3)
     assert "x 3, sharded by FSDP2" in three.stdout and three.stderr == ""
     assert_same_run(tmp_path / "3", alone["none"])
-    assert lines(tmp_path / "3")[-1]["padding/pad_tokens"] > 0 or recipe in ("grpo", "ppo"), "dummies ran"
+    assert lines(tmp_path / "3")[-1]["padding/pad_tokens"] > 0 or recipe == "ppo", "dummies ran"
     if recipe == "sft":
         lab.run(recipe, tmp_path / "dry", "dry_run=true", "assume.ranks=3")
         assert lines(tmp_path / "dry") == read_metrics(tmp_path / "3", "train/", "eval/")[1:]

@@ -15,6 +15,7 @@ from padless.run import summary
 speed.SHAPES["small"], speed.MATMUL_SIZE["cuda"] = (256, 32, 32, 1, 2, 1, 16), 64
 # One plain model, one whose fast kernels are rejected, and one hybrid. tests/gpu has the other families.
 exactness.MODELS = {name: exactness.MODELS[name] for name in ("qwen3", "gemma2", "qwen3_5_text")}
+del exactness.COMPILED_MODELS["qwen3"]  # the hybrid has attention layers too
 speed.ROUNDS, speed.GROUP_SIZE = 1, 2
 summary.PREVIEW_TOKENS = 2
 for row in recipes.ROWS:  # the test that injects a bug into the recipes uses the full prompts

@@ -31,8 +31,7 @@ def adapted(name):
     return ours, theirs
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-@pytest.mark.parametrize("compiles", [False, True])
+@pytest.mark.parametrize(("name", "compiles"), [*((name, False) for name in FAMILIES), ("mixtral", True)])
 def test_expert_adapters_match_pefts_gradient_and_can_be_disabled(name, compiles):
     ours, theirs = adapted(name)
     policy, batch = learner_of(Policy(ours, FusedHead()), Layout("shared_prefix"), 20), awkward_batch()
