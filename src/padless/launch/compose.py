@@ -45,7 +45,7 @@ from padless.launch.typos import check_for_typos
 from padless.parallel.ranks import Ranks
 from padless.run.build import run_recipe
 from padless.run.invocation import Invocation, find_resume_point
-from padless.run.resume import pin_original_model
+from padless.run.resume import find_config_changes, pin_original_model
 from padless.run.spec import RecipeSpec
 
 C = TypeVar("C", bound=RunConfig)
@@ -206,7 +206,7 @@ def compose_for_vllm(script: Path, arguments: list[str]) -> ComposedJobs:
             raw = _compose_job(config_name, overrides, job_number)
             invocation = read_invocation(recipe, command_line, None)
             cfg, spec, invocation, _ = resolve_job(recipe, raw, invocation, cast(Ranks, _NoDevice()))
-            jobs.append(pin_original_model(cfg, invocation))
+            jobs.append(pin_original_model(cfg, invocation, find_config_changes(cfg, invocation)))
             generates = generates or spec.generates(cfg.eval_only)
     return ComposedJobs(jobs, arguments, generates)
 

@@ -19,6 +19,7 @@ from padless.run.models import Models
 from padless.run.recovery import save_on_failure
 from padless.run.resume import (
     download_and_pin_model,
+    find_config_changes,
     identify_run,
     pin_original_model,
     validate_resume_folder,
@@ -51,7 +52,8 @@ def build_run(cfg: RunConfig, spec: RecipeSpec, invocation: Invocation, ranks: R
     with _start_job(cfg, spec, invocation, ranks) as logger, ExitStack() as stack:
         # 1. The `Job`: the tokenizer, the tokenised data and the sampler. A resumed run gets the model
         # revision that it began with, and its checkpoint's step counters.
-        pinned_cfg = resolve_shard_size(pin_original_model(cfg, invocation), ranks)
+        changes = find_config_changes(cfg, invocation)
+        pinned_cfg = resolve_shard_size(pin_original_model(cfg, invocation, changes), ranks)
         state = TrainState(**invocation.origin.state.get("progress", {}))
         if cfg.eval_only:
             # To score an SFT or DPO model by reward too, the data is also loaded as prompts: `rollout_job`.
@@ -76,7 +78,7 @@ def build_run(cfg: RunConfig, spec: RecipeSpec, invocation: Invocation, ranks: R
             job = download_and_pin_model(job, invocation)
             _refuse_requantizing(cfg, invocation, may_download=True)
             identity = identify_run(cfg, job, invocation)
-            notes = validate_resume_or_branch(state, cfg, job, invocation, identity, logger.metadata)
+            notes = validate_resume_or_branch(state, changes, job, invocation, identity, logger.metadata)
 
         # 5. The policy and its optimizer, on the fast kernels that pass their start-up checks.
         models = Models(job, ranks, dtype, gpu, generates, logger.console.say)

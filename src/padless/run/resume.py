@@ -51,10 +51,10 @@ def validate_resume_folder(cfg: RunConfig, invocation: Invocation) -> None:
         raise UserError(f"checkpoint.resume takes a run's folder, the one with run.json. {folder} has none.")
 
 
-def pin_original_model(cfg: RunConfig, invocation: Invocation) -> RunConfig:
+def pin_original_model(cfg: RunConfig, invocation: Invocation, changes: Changes) -> RunConfig:
     """Point a resumed run's config at the model revision that it began with, even if the Hub's has moved."""
     original = invocation.origin.model
-    if not original or find_config_changes(cfg, invocation).keys() & set(LOCATION_KEYS):
+    if not original or changes.keys() & set(LOCATION_KEYS):
         return cfg
     source = pin_source(cfg.model, original)
     # Keep the model's name as the user wrote it, unless it is a relative path that does not exist from here.
@@ -126,7 +126,7 @@ def _digest_user_code(job: Job, script: Path) -> dict[str, Any]:
 
 def validate_resume_or_branch(
     state: TrainState,
-    cfg: RunConfig,
+    changes: Changes,
     job: Job,
     invocation: Invocation,
     identity: dict[str, Any],
@@ -138,7 +138,6 @@ def validate_resume_or_branch(
     batch size. Return lines for the start-up summary. `metadata` is the run's `run.json`.
     """
     origin, notes = invocation.origin, {}
-    changes = find_config_changes(cfg, invocation)
     if jump := state.describe_lr_jump(job):
         notes["learning rate"] = jump
     if origin.is_branch:
