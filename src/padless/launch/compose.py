@@ -111,8 +111,7 @@ def resolve_job(recipe: Recipe[C], raw: DictConfig, invocation: Invocation, rank
 
 def run_job(recipe: Recipe[C], setup: RunSetup[C]) -> None:
     """Build the run and call the recipe's function with it."""
-    with remove_if_empty(setup.invocation.folder):
-        run_recipe(*setup, partial(recipe.train, setup.cfg))
+    run_recipe(*setup, partial(recipe.train, setup.cfg))
 
 
 @contextmanager

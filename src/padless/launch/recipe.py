@@ -84,10 +84,11 @@ class Recipe(RecipeSchema[C]):
         `arguments` are the overrides and `--config-*` flags that the command takes, for one run. This reads
         no `sys.argv`, installs no signal handler and never exits: a user's mistake raises `UserError`.
         """
-        from padless.launch.compose import run_job
+        from padless.launch.compose import remove_if_empty, run_job
 
         setup = self.configure(arguments)
-        run_job(self, setup)
+        with remove_if_empty(setup.invocation.folder):
+            run_job(self, setup)
         return setup.invocation.folder
 
     def configure(self, arguments: Sequence[str] = ()) -> "RunSetup[C]":
