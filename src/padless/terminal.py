@@ -75,6 +75,11 @@ def guard_stdout() -> AbstractContextManager[Any]:
     return redirect_stdout(cast(TextIO, GuardedStdout(sys.stdout)))
 
 
+def is_main_rank() -> bool:
+    """Return whether this process is rank 0 or runs alone. It needs neither torch nor a process group."""
+    return os.environ.get("RANK", "0") == "0"
+
+
 @contextmanager
 def show_progress(description: str, status: ProgressStatus = lambda: (None, "")) -> Iterator[None]:
     """Show on the main rank's stderr that the block is running: as a bar on a terminal, else as plain lines.
@@ -82,7 +87,7 @@ def show_progress(description: str, status: ProgressStatus = lambda: (None, ""))
     A background thread draws, so the block may be one long call. The thread polls `status` for the fraction
     that is done (None if unknown) and a detail such as "1,200 rows".
     """
-    if os.environ.get("RANK", "0") != "0":
+    if not is_main_rank():
         yield
         return
     done = threading.Event()

@@ -11,7 +11,7 @@ from padless.batch import Example
 from padless.chat.tokenizer import ChatTokenizer
 from padless.config import DataConfig, EnvConfig
 from padless.errors import UserError
-from padless.terminal import printable
+from padless.terminal import is_main_rank, printable
 
 # sqlite, `signal` and asyncio word their errors like this when they are used on the wrong thread.
 _THREAD_ERROR = re.compile(r"(same|main|different|loop in) thread|threaded")
@@ -44,7 +44,7 @@ class RunContext:
             max_steps=self.steps,
             epoch=steps_done / self.steps_per_epoch,
             num_train_epochs=ceil(self.steps / self.steps_per_epoch),
-            is_world_process_zero=os.environ.get("RANK", "0") == "0",
+            is_world_process_zero=is_main_rank(),
             is_local_process_zero=os.environ.get("LOCAL_RANK", "0") == "0",
         )
 

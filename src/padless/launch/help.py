@@ -4,7 +4,6 @@ To update the reference page, run `python -m padless.launch.help > docs/referenc
 """
 
 import ast
-import os
 import re
 import shutil
 import textwrap
@@ -34,7 +33,7 @@ from padless.launch.recipe_schema import (
 )
 from padless.launch.typos import check_for_typos
 from padless.paths import bundled
-from padless.terminal import printable
+from padless.terminal import is_main_rank, printable
 
 LEFT_COLUMN, MAX_WIDTH = 38, 120  # of the help page, in characters
 TYPE_NAMES: dict[Any, str] = {
@@ -85,7 +84,7 @@ although the tokenised training data has changed, set `checkpoint.accept_new_dat
 
 def print_help(recipe: RecipeSchema[Any], command_line: CommandLine) -> None:
     """Print a recipe's `--help` page, on the main rank only."""
-    if os.environ.get("RANK", "0") == "0":
+    if is_main_rank():
         print(format_help(recipe, command_line))
 
 

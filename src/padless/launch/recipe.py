@@ -23,7 +23,7 @@ from padless.launch.recipe_schema import RecipeSchema
 from padless.launch.typos import check_for_typos
 from padless.paths import recipe_file
 from padless.run.spec import RecipeSpec, Trained
-from padless.terminal import guard_stdout
+from padless.terminal import guard_stdout, is_main_rank
 
 if TYPE_CHECKING:
     from padless.batch import Kind
@@ -61,7 +61,7 @@ class Recipe(RecipeSchema[C]):
             except UserError as error:
                 show_error(error)
                 sys.exit(1)
-            if not command_line.only_prints and os.environ.get("RANK", "0") == "0":
+            if not command_line.only_prints and is_main_rank():
                 print(f"Starting {self.script.stem}: importing libraries...", flush=True)
 
             gc.disable()  # collecting garbage would take a third of the imports' time
