@@ -91,8 +91,7 @@ class Job:
 
     @property
     def max_new_tokens(self) -> int:
-        """The limit on a training completion's length, or 0 in a recipe that does not generate."""
-        return self.cfg.rollout.max_new_tokens if self.spec.has_rollouts else 0
+        return self.spec.max_new_tokens(self.cfg)
 
     @property
     def eval_max_new_tokens(self) -> int:
@@ -253,7 +252,7 @@ def prepare_job(cfg: RunConfig, spec: RecipeSpec) -> Job:
         )
 
     max_length = max_training_length(cfg, model_config)
-    max_new_tokens = cfg.rollout.max_new_tokens if spec.has_rollouts else 0
+    max_new_tokens = spec.max_new_tokens(cfg)
     if max_new_tokens >= max_length:
         raise UserError(
             f"rollout.max_new_tokens={max_new_tokens} leaves no room for a prompt in "

@@ -46,6 +46,10 @@ class RecipeSpec:
         """Return whether the run may generate: in RL, or with any language model under `eval_only`."""
         return self.has_rollouts or (eval_only and self.can_generate)
 
+    def max_new_tokens(self, cfg: RunConfig) -> int:
+        """Return the limit on a training completion's length, or 0 in a recipe that does not generate."""
+        return cfg.rollout.max_new_tokens if self.has_rollouts else 0
+
 
 def validate_for_recipe(cfg: RunConfig, spec: RecipeSpec) -> None:
     """Raise if the config lacks a reward that the recipe needs, or has settings that it would ignore."""
