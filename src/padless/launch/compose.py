@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, TypeVar, cast
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
@@ -105,7 +105,7 @@ def compose_run(recipe: Recipe[C], command_line: CommandLine) -> RunSetup[C]:
 
 def resolve_job(recipe: Recipe[C], raw: DictConfig, invocation: Invocation, ranks: Ranks) -> RunSetup[C]:
     """Turn the config that Hydra composed into a typed, validated one."""
-    cfg, invocation = resolve_config(recipe.schema, raw, invocation, ranks, recipe.from_rewards)
+    cfg, invocation = resolve_config(recipe, raw, invocation, ranks)
     return RunSetup(cfg, recipe.spec(cfg), invocation, ranks)
 
 
@@ -204,17 +204,10 @@ def compose_for_vllm(script: Path, arguments: list[str]) -> ComposedJobs:
         for job_number, overrides in overrides_by_job.items():
             raw = _compose_job(config_name, overrides, job_number)
             invocation = read_invocation(recipe, command_line, None)
-            cfg, spec, invocation, _ = resolve_job(recipe, raw, invocation, cast(Ranks, _NoDevice()))
+            cfg, invocation = resolve_config(recipe, raw, invocation, None)
             jobs.append(pin_original_model(cfg, invocation, find_config_changes(cfg, invocation)))
-            generates = generates or spec.generates(cfg.eval_only)
+            generates = generates or recipe.spec(cfg).generates(cfg.eval_only)
     return ComposedJobs(jobs, arguments, generates)
-
-
-class _NoDevice:
-    """Stands in for `Ranks` while a config is resolved, because creating `Ranks` would occupy a GPU."""
-
-    def gather(self, value: Any) -> list[Any]:
-        return [value]
 
 
 def _compose_job(config_name: str, overrides: list[str], job_number: int | None = None) -> DictConfig:
@@ -249,17 +242,20 @@ def _expand_sweep(overrides: list[str]) -> list[list[str]]:
 
 
 def resolve_config(
-    schema: type[C], raw: DictConfig, invocation: Invocation, ranks: Ranks, from_rewards: bool = True
+    recipe: Recipe[C], raw: DictConfig, invocation: Invocation, ranks: Ranks | None
 ) -> tuple[C, Invocation]:
     """Convert Hydra's config to the validated dataclass, and find the checkpoint to start from, if any.
 
     Return the config, and `invocation` with that checkpoint and the config to save filled in. Keys that the
     user left at their defaults keep the checkpoint's values. With `checkpoint.branch` (a new run from another
-    run's checkpoint), the other run's overrides are inherited too.
+    run's checkpoint), the other run's overrides are inherited too. `ranks` is None in a single process that
+    has not claimed a GPU.
     """
     with omegaconf_errors():
         resume, branch = raw.checkpoint.resume, raw.checkpoint.branch
-        origin = ranks.gather(find_resume_point(invocation.folder, resume, branch))[0]
+        origin = find_resume_point(invocation.folder, resume, branch)
+        if ranks:
+            origin = ranks.gather(origin)[0]
         if origin.is_branch and origin.state["recipe"] != invocation.recipe:
             raise UserError(
                 f"checkpoint.branch must use its checkpoint's recipe, {origin.state['recipe']}. "
@@ -272,13 +268,15 @@ def resolve_config(
 
         unresolved: Any = OmegaConf.to_container(raw)
         overridden = set(map(override_key, invocation.overrides))
-        unset_keys = apply_defaults(unresolved, origin.state.get("config", {}), overridden, from_rewards)
+        unset_keys = apply_defaults(
+            unresolved, origin.state.get("config", {}), overridden, recipe.from_rewards
+        )
         if urls := os.environ.get(SERVER_URLS, "").split():
             unresolved["engine"]["url"] = urls if len(urls) > 1 else urls[0]
         if invocation.sweep and resume == "auto" and (raw.dry_run or raw.eval_only):
             unresolved["checkpoint"]["resume"] = None  # a job that saves no checkpoint starts again
         # This checks the keys against the schema again, because `+key=value` bypasses Hydra's check.
-        cfg = to_dataclass(schema, resolve_interpolations(unresolved))
+        cfg = to_dataclass(recipe.schema, resolve_interpolations(unresolved))
     validate(cfg)
 
     stored = asdict(cfg)
