@@ -39,7 +39,12 @@ from padless.launch.arguments import CONFIG_FLAGS, SWEEP_FLAGS, CommandLine
 from padless.launch.error_reporting import CALLER_FOLDER
 from padless.launch.process import configure_hugging_face
 from padless.launch.recipe import Recipe, load_recipe
-from padless.launch.recipe_schema import initialize_hydra, parse_overrides, without_sweeps
+from padless.launch.recipe_schema import (
+    initialize_hydra,
+    list_swept_overrides,
+    parse_overrides,
+    without_sweeps,
+)
 from padless.launch.torchrun import SERVER_OPTIONS, SERVER_URLS
 from padless.launch.typos import check_for_typos
 from padless.parallel.ranks import Ranks
@@ -235,7 +240,7 @@ def _expand_sweep(overrides: list[str]) -> list[list[str]]:
         if not override.is_sweep_override():
             values_by_key[key] = [f"{key}={override.get_value_element_as_str()}"]
         elif override.is_discrete_sweep():
-            values_by_key[key] = [f"{key}={value}" for value in override.sweep_string_iterator()]
+            values_by_key[key] = list_swept_overrides(override)
         else:
             raise UserError(f"Cannot start vLLM for {override.input_line}: list the swept values instead.")
     return [list(job) for job in itertools.product(*values_by_key.values())]

@@ -144,6 +144,11 @@ def without_sweeps(overrides: list[str]) -> list[str]:
     ]
 
 
+def list_swept_overrides(sweep: Override) -> list[str]:
+    """Return one override for each value of a discrete sweep: `seed=1` and `seed=2` for `seed=1,2`."""
+    return [f"{sweep.get_key_element()}={value}" for value in sweep.sweep_string_iterator()]
+
+
 def list_options(group: str) -> list[str]:
     """Return a config group's options, or nothing if there is no such group. Needs `initialize_hydra`."""
     return list(GlobalHydra.instance().config_loader().get_group_options(group))

@@ -3,7 +3,6 @@
 Hydra refuses these too, but it only advises adding a `+`, which never helps with a key that the schema lacks.
 """
 
-import itertools
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -26,6 +25,7 @@ from padless.launch.recipe_schema import (
     list_bundled_recipes,
     list_options,
     list_suitable_options,
+    list_swept_overrides,
     parse_overrides,
     read_bundled_schema,
 )
@@ -80,12 +80,10 @@ class _TypoChecker:
             if not override.is_sweep_override():
                 first_job.append(text)
             elif override.is_discrete_sweep():
-                swept = (
-                    f"{override.get_key_element()}={value}" for value in override.sweep_string_iterator()
-                )
-                first_job += itertools.islice(swept, 1)
+                swept = list_swept_overrides(override)
+                first_job += swept[:1]
                 if list_options(override.key_or_group):
-                    further_options += swept
+                    further_options += swept[1:]
             else:
                 self._check_key(override.key_or_group)
 
