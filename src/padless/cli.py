@@ -23,6 +23,7 @@ examples:
   padless grpo sampler=bucketed sampler.seed=42
   padless sft data=file data.path=rows.jsonl dry_run=true
   padless sft -m sampler=sequential,bucketed padding=global,auto
+  padless generate data=file data.path=prompts.jsonl output=replies.jsonl
   padless launch --nproc 2 dpo lora=default
   padless serve grpo lora=default
   padless launch --vllm-gpus 2 grpo
@@ -194,7 +195,7 @@ def _summarise_recipe(name: str) -> str:
     docstring = ast.get_docstring(ast.parse(recipe_file(name).read_bytes())) or name
     opening = re.sub(r" \(.*?\)", "", " ".join(docstring.split("\n\n")[0].split()))
     sentence = re.split(r"\.(?: |$)", opening)[0].replace("%", "%%")
-    return f"train: {sentence}"
+    return sentence[0].lower() + sentence[1:] if name == "generate" else f"train: {sentence}"
 
 
 def _run(arguments: argparse.Namespace, vllm_flags: list[str]) -> None:

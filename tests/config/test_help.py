@@ -32,7 +32,8 @@ def test_help_is_the_same_whether_the_recipe_is_imported_or_only_parsed(name):
     assert (parsed.config_name, parsed.from_rewards) == (imported.config_name, imported.from_rewards)
     page = help_page(parsed)
     assert page == help_page(imported) and "${" not in page
-    assert all(f"\n  {key.name}=" in page for key in iter_keys(imported.schema))
+    for key in iter_keys(imported.schema):
+        assert (f"\n  {key.name}=" in page) != bool(imported.schema.why_unused(key.name))
 
 
 def test_help_imports_no_torch():

@@ -50,7 +50,7 @@ def test_every_key_has_help_text(recipe):
     assert [key.name for key in keys if not key.help.endswith(".")] == []
 
 
-@pytest.mark.parametrize("recipe", list_bundled_recipes())
+@pytest.mark.parametrize("recipe", [name for name in list_bundled_recipes() if name != "generate"])
 def test_the_keys_that_can_change_on_resume_match_earlier_releases(recipe):
     schema = read_bundled_schema(recipe).schema
     keys = [key.name for key in iter_keys(schema)]

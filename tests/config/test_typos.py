@@ -67,7 +67,7 @@ def error_of(command):
         ("grpo learning_rate=1 --cfg job", "use optimizer.lr."),
         ("grpo loss.gamma=0.9", "Only these recipes have it: ppo."),
         ("sft beta=0.1", "use loss.beta, which only these recipes have: distill, dpo, grpo, kto, ppo."),
-        ("sft env=tools", "Only these recipes have it: distill, grpo, ppo."),
+        ("sft env=tools", "Only these recipes have it: distill, generate, grpo, ppo."),
         ("sft loss=gspo", "Only these recipes have it: distill, dpo, grpo"),
         ("dpo loss=gspo", "loss=gspo is for the recipe grpo. The options of loss are ipo, sigmoid."),
         ("dpo loss=jsd", "loss=jsd is for the recipe distill. The options of loss are ipo, sigmoid."),

@@ -305,9 +305,10 @@ class TargetExtractor:
         if not finished.startswith(shared):
             # The template renders earlier turns differently once the reply is added. So put a marker at the
             # end of the last earlier message, and compare only the text after it.
-            marked = [*history[:-1], history[-1] | {"content": (history[-1].get("content") or "") + SENTINEL}]
-            _, in_prompt, prompt = render(marked, True).rpartition(SENTINEL)
-            _, in_finished, finished = render([*marked, reply], False).rpartition(SENTINEL)
+            marker = SENTINEL[::-1]  # a prefilled reply has `SENTINEL` itself
+            marked = [*history[:-1], history[-1] | {"content": (history[-1].get("content") or "") + marker}]
+            _, in_prompt, prompt = render(marked, True).rpartition(marker)
+            _, in_finished, finished = render([*marked, reply], False).rpartition(marker)
             if not (in_prompt and in_finished):
                 raise self._error(
                     "drops the end of the message before a reply, so the reply's start cannot be found"

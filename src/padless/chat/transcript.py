@@ -303,7 +303,7 @@ class TranscriptFactory:
         """Start an episode from an example's prompt and the text that the environment's `reset` returned."""
         key = json.dumps([example.dialogue or example.prompt, opening], default=str)
         if key not in self._starts:
-            self._starts[key] = self._build_start(_restore_dialogue(example), opening or "")
+            self._starts[key] = self._build_start(restore_dialogue(example), opening or "")
             if len(self._starts) > _MAX_CACHED_STARTS:
                 self._starts.popitem(last=False)
         return Transcript(self, self._starts[key])
@@ -357,7 +357,8 @@ class TranscriptFactory:
                 )
 
 
-def _restore_dialogue(example: Example) -> Dialogue:
+def restore_dialogue(example: Example) -> Dialogue:
+    """Return an RL example's prompt as the model sees it, with its system prompt, tools and history."""
     if example.dialogue:
         return Dialogue(replies=[], **example.dialogue)
     prompt = one_turn("user", example.prompt) if isinstance(example.prompt, str) else example.prompt

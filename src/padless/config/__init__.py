@@ -3,6 +3,7 @@
 from padless.config.data import ColumnsConfig, DataConfig, SamplerConfig
 from padless.config.env import EnvConfig
 from padless.config.fields import Resume, choice, number, setting, validate
+from padless.config.generate import GenerateConfig
 from padless.config.loss import (
     DistillLossConfig,
     DPOLossConfig,
@@ -28,6 +29,7 @@ __all__ = [
     "EnvConfig",
     "EvalConfig",
     "GRPOLossConfig",
+    "GenerateConfig",
     "KTOLossConfig",
     "LoggerConfig",
     "LoraConfig",

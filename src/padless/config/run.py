@@ -246,6 +246,11 @@ class RunConfig:
         if self.assume != DryRunConfig() and not self.dry_run:
             raise UserError("assume.* needs dry_run=true.")
 
+    @classmethod
+    def why_unused(cls, key: str) -> str | None:
+        """Return an error message if a subclass has no use for this key or config group."""
+        return None
+
     @property
     def teachers(self) -> dict[str, ModelConfig]:
         """The model settings of each `TeacherConfig` section in the schema, by the section's name."""

@@ -16,6 +16,7 @@ from padless.config import DataConfig
 from padless.data.columns import ColumnMap, ColumnMapper, read_label
 from padless.data.dialogues import DialogueReader
 from padless.data.examples import ExampleWriter, Record, ReportFn
+from padless.data.generated import GeneratedRowReader, is_generated
 from padless.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, NumberedRows, Row, RowError, RowNumber, RowSource
 from padless.errors import UserError
 
@@ -39,6 +40,7 @@ class _RenderedRow(NamedTuple):
     record: Record
     dialogue: dict[str, Any] | None
     message_digest: int
+    generated: Row | None  # the row itself, if `padless generate` wrote it
 
 
 class ExampleBuilder:
@@ -55,6 +57,7 @@ class ExampleBuilder:
         self._reader = DialogueReader(data, kind, has_template=not chat.is_plain, scored=scored)
         self._records = RecordBuilder(self._reader.mapper)
         self._splitter = LossMaskSplitter(data, chat, kind, scored)
+        self._generated = GeneratedRowReader(data, chat, self._splitter)
         self._dropped: Counter[str] = Counter()  # by reason
         self._first_dropped: dict[str, RowNumber] = {}
         self._num_rows = 0
@@ -81,7 +84,7 @@ class ExampleBuilder:
         writer.finish(
             rows=self._num_rows,
             notes=[*self._records.notes(self._num_rows), *self._reader.notes(), *self._splitter.notes()],
-            columns=self._reader.mapper.mapped,
+            columns=self._reader.mapper.mapped or {"messages": "messages"},  # as in generated rows
             row_columns=list(self._records.row_columns),
             dropped=[(reason, count, self._first_dropped[reason]) for reason, count in self._dropped.items()],
         )
@@ -96,12 +99,17 @@ class ExampleBuilder:
         num_chars = 0
         for number, row in rows:
             self._num_rows += 1
+            generated = row if self.kind == "replies" and not self.scored and is_generated(row) else None
             try:
-                dialogue = self._reader.read(row)
-                if self.kind == "prompts" and self._is_preformatted(dialogue):
-                    dialogue.raw = True
-                sequences = self._splitter.split(dialogue)
-                record = self._records.build(dialogue, row)
+                if generated:
+                    dialogue, sequences = self._generated.read(row)
+                    record = self._records.build_generated(dialogue, row)
+                else:
+                    dialogue = self._reader.read(row)
+                    if self.kind == "prompts" and self._is_preformatted(dialogue):
+                        dialogue.raw = True
+                    sequences = self._splitter.split(dialogue)
+                    record = self._records.build(dialogue, row)
             except UnusableRow as reason:
                 self._drop(number, str(reason))
                 continue
@@ -116,7 +124,7 @@ class ExampleBuilder:
             if max(sizes) > MAX_ROW_CHARACTERS:
                 raise RowError(number, TOO_LARGE)
             serialised = _serialise_dialogue(dialogue) if self.kind == "prompts" else None
-            chunk.append(_RenderedRow(number, sequences, record, serialised, dialogue.digest))
+            chunk.append(_RenderedRow(number, sequences, record, serialised, dialogue.digest, generated))
             num_chars += sum(sizes)
             if num_chars > CHUNK_CHARACTERS:
                 yield chunk
@@ -146,6 +154,10 @@ class ExampleBuilder:
                 [next(encoded)[lead_lengths[index % 2] if index else 0 :] for index in range(len(spans))]
                 for spans in row.sequences
             ]
+            if row.generated and (
+                problem := self._generated.why_other_prompt(row.generated, sequences[0][0])
+            ):
+                raise RowError(row.number, problem)
             for spans in sequences:
                 if self.scored:
                     # Strip trailing pads, since transformers' classifiers score the last token that is not a
@@ -194,6 +206,12 @@ class RecordBuilder:
             values = self._collect_for_losses(row, columns)
         self.row_columns.update(dict.fromkeys(values))
         return prompt, values
+
+    def build_generated(self, dialogue: Dialogue, row: Row) -> Record:
+        """Return the record of a row of `padless generate`, in which a loss may read `reward`, say."""
+        values = {key: value for key, value in row.items() if key not in ("prompt", "messages", "completion")}
+        self.row_columns.update(dict.fromkeys(values))
+        return dialogue.original_prompt, values
 
     def notes(self, num_rows: int) -> list[str]:
         if "answer" in self.row_columns and self._num_unanswered:

@@ -8,6 +8,7 @@ import re
 import shutil
 import textwrap
 from collections.abc import Iterable
+from dataclasses import asdict
 from types import NoneType, UnionType
 from typing import Any, get_args, get_origin
 
@@ -16,6 +17,7 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from padless.config import GenerateConfig, RunConfig
 from padless.config.data import BUILT_IN_TASKS
 from padless.config.defaults import apply_defaults, is_computed_default, is_default
 from padless.config.keys import ConfigKey, iter_keys, resume_policy
@@ -54,13 +56,13 @@ usage: {command} [group=option ...] [key=value ...] [-m] [--config-dir FOLDER]
 
   -m            run every combination of comma-separated values, as in optimizer.lr=1e-6,3e-6
   --config-dir  add a folder of your own YAML files, laid out like conf/
-  --hydra-help  list Hydra's other flags
-
+  --hydra-help  list Hydra's other flags"""
+TRAINING_EXAMPLES = """\
 examples:
   {command} data=file data.path=rows.jsonl model.name_or_path=Qwen/Qwen3-0.6B
   {command} data=file data.path=rows.jsonl dry_run=true
-  {command} -m padding=global,auto logger=wandb
-
+  {command} -m padding=global,auto logger=wandb"""
+ABOUT_DEFAULTS = """\
 Some defaults depend on the data, on LoRA and on the engine. The values below are those of this command, so
 give your overrides together with --help, as in `{command} data=file --help`."""
 
@@ -81,6 +83,9 @@ The last column of each table says what it takes to change a key after a run has
 `checkpoint.resume`, and start a new run from another run's checkpoint with `checkpoint.branch`. To resume
 although the tokenised training data has changed, set `checkpoint.accept_new_data=true`."""
 
+GENERATE_INTRODUCTION = """\
+[`padless generate`](generate.md) takes the keys above that affect generation, and adds or redefines these."""
+
 
 def print_help(recipe: RecipeSchema[Any], command_line: CommandLine) -> None:
     """Print a recipe's `--help` page, on the main rank only."""
@@ -96,7 +101,9 @@ def format_help(recipe: RecipeSchema[Any], command_line: CommandLine) -> str:
         groups = [
             (f"{group}={chosen or 'null'}", ", ".join(list_suitable_options(group, config_name)))
             for group, chosen in choices.items()
+            if not recipe.schema.why_unused(group)
         ]
+        used_keys = [key for key in iter_keys(recipe.schema) if not recipe.schema.why_unused(key.name)]
         apply_defaults(config, stored={}, from_rewards=recipe.from_rewards)
         resolver = OmegaConf.create(config)
         sections = [
@@ -104,12 +111,14 @@ def format_help(recipe: RecipeSchema[Any], command_line: CommandLine) -> str:
                 (f"{key.name}={_format_value(_resolve(key.name, config, resolver))}", _describe(key))
                 for key in keys
             )
-            for keys in _group_by_section(iter_keys(recipe.schema)).values()
+            for keys in _group_by_section(used_keys).values()
         ]
     docstring = ast.get_docstring(ast.parse(recipe.script.read_bytes()))
     blocks = [
         docstring,
         USAGE.format(command=recipe.command),
+        "" if recipe.schema.why_unused("dry_run") else TRAINING_EXAMPLES.format(command=recipe.command),
+        ABOUT_DEFAULTS.format(command=recipe.command),
         f"groups, with their options:\n{_format_columns(groups)}",
         "keys:\n" + "\n\n".join(sections),
     ]
@@ -184,7 +193,7 @@ def format_reference() -> str:
     # defaults[section title][(config key, resume policy)][recipe] is that recipe's default, as text.
     defaults: dict[str, dict[tuple[ConfigKey, str], dict[str, str]]] = {}
     recipes_by_option: dict[str, dict[str, list[str]]] = {}
-    recipes = list_bundled_recipes()
+    recipes = [name for name in list_bundled_recipes() if name != "generate"]
     for name in recipes:
         recipe = read_bundled_schema(name)
         with initialize_hydra(recipe, CommandLine(name, [])) as config_name:
@@ -210,6 +219,13 @@ def format_reference() -> str:
             default = _merge_by_recipe(by_recipe)
             rows.append((f"`{key.name}`", meaning, default, _describe_allowed(key), policy))
         blocks += [f"## {title}", _format_table(KEY_COLUMNS, rows)]
+
+    shared, own, rows = set(iter_keys(RunConfig)), asdict(GenerateConfig()), []
+    for key in iter_keys(GenerateConfig):
+        if key not in shared and not GenerateConfig.why_unused(key.name):
+            default = _describe_default(get_nested(own, tuple(key.name.split("."))))
+            rows.append((f"`{key.name}`", key.help, default, _describe_allowed(key)))
+    blocks += ["## padless generate", GENERATE_INTRODUCTION, _format_table(KEY_COLUMNS[:-1], rows)]
 
     origins = [(name, read_description(name)) for name in recipes]
     blocks += ["## Where the defaults come from", _format_table(ORIGIN_COLUMNS, origins)]

@@ -74,6 +74,10 @@ class _TypoChecker:
             parsed = parse_overrides(overrides)
         except HydraException:
             return
+        for key in (override.key_or_group for override in parsed):
+            # Any sweep is resumed with checkpoint.resume, so the config's own check judges that key.
+            if key != "checkpoint.resume" and (problem := self._recipe.schema.why_unused(key)):
+                raise self._error(problem)
         first_job: list[str] = []
         further_options: list[str] = []
         for text, override in zip(overrides, parsed):

@@ -193,4 +193,5 @@ class Redaction:
 
 
 def _is_quotable(key: KeyPath) -> bool:
-    return not _QUOTABLE.isdisjoint(key) or key[0] not in {"loss", *(spec.name for spec in fields(RunConfig))}
+    built_in = {"loss", "output", *(spec.name for spec in fields(RunConfig))}
+    return not _QUOTABLE.isdisjoint(key) or key[0] not in built_in

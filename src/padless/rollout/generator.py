@@ -48,6 +48,7 @@ class RolloutGenerator:
     sampling_filter: SamplingFilter = NO_FILTER  # for evaluation only: training scores the full distribution
     # How many samples each (seed, example) has had, so that a repeated call gives new samples.
     sample_counts: Counter[tuple[int | str, ...]] | None = None
+    on_episode_end: Callable[[], None] = lambda: None  # for a progress bar; it may run on another thread
     # Prompts are numbered across calls, so that the round-robin over vLLM servers stays even in small steps.
     _groups_started: int = field(default=0, init=False)
 
@@ -135,14 +136,19 @@ class RolloutGenerator:
             env_seed = derive_seed(*group_key) % 2**31
             group_ranks = episode_ranks[number * group_size : (number + 1) * group_size]
             group = {
-                f"episode {sample} of {name}": run_episode(
-                    example, env, settings, derive_seed(*group_key, sample), env_seed
+                f"episode {sample} of {name}": self._report_end(
+                    run_episode(example, env, settings, derive_seed(*group_key, sample), env_seed)
                 )
                 for sample, rank in enumerate(group_ranks, first_sample)
                 if rank == self.ranks.rank
             }
             groups.append((env, group))
         return manage_instances(groups)
+
+    def _report_end(self, coroutine: EpisodeCoroutine) -> EpisodeCoroutine:
+        episode = yield from coroutine
+        self.on_episode_end()
+        return episode
 
     def _env_spec(self, example: Example) -> EnvSpec | None:
         return self.env_specs.get(example.source, self.env_specs.get(""))

@@ -1,9 +1,9 @@
 """From a config to a `Run`. Start here to follow what happens before the first step."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
-from padless.config import RunConfig
+from padless.config import GenerateConfig, RunConfig
 from padless.errors import UserError
 from padless.logging.logger import Logger
 from padless.model.validation import refuse_requantization
@@ -11,6 +11,7 @@ from padless.parallel.ranks import Ranks, resolve_shard_size
 from padless.run.dry_run import dry_run
 from padless.run.eval_only import EvalOnlyLoop, prepare_eval_jobs
 from padless.run.evaluation import require_held_out_data
+from padless.run.generate import OutputComplete, SampleWriter
 from padless.run.invocation import Invocation
 from padless.run.job import fit_defaults_to_data, prepare_job
 from padless.run.loop import TrainingLoop
@@ -55,7 +56,11 @@ def build_run(cfg: RunConfig, spec: RecipeSpec, invocation: Invocation, ranks: R
         changes = find_config_changes(cfg, invocation)
         pinned_cfg = resolve_shard_size(pin_original_model(cfg, invocation, changes), ranks)
         state = TrainState(**invocation.origin.state.get("progress", {}))
-        if cfg.eval_only:
+        writer = None
+        if isinstance(cfg, GenerateConfig):  # `padless generate`, which first claims its output file
+            writer = stack.enter_context(SampleWriter(cfg, invocation, ranks, logger).open())
+            job = rollout_job = writer.prepare_job(pinned_cfg, spec)
+        elif cfg.eval_only:
             # To score an SFT or DPO model by reward too, the data is also loaded as prompts: `rollout_job`.
             job, rollout_job = prepare_eval_jobs(pinned_cfg, spec, invocation, logger)
         else:
@@ -74,7 +79,10 @@ def build_run(cfg: RunConfig, spec: RecipeSpec, invocation: Invocation, ranks: R
 
         # 4. Download the policy's weights and digest them, the data and the user's code. A checkpoint stores
         # those digests, and a resume is refused if they differ from its checkpoint's.
-        if not cfg.eval_only:
+        if writer:
+            job = download_and_pin_model(job, invocation)
+            writer.check_earlier_attempt(job)
+        elif not cfg.eval_only:
             job = download_and_pin_model(job, invocation)
             _refuse_requantizing(cfg, invocation, may_download=True)
             identity = identify_run(cfg, job, invocation)
@@ -92,11 +100,12 @@ def build_run(cfg: RunConfig, spec: RecipeSpec, invocation: Invocation, ranks: R
         loop: TrainingLoop | EvalOnlyLoop
         if cfg.eval_only:
             loop = EvalOnlyLoop(cfg, spec, logger, models, rollouts, generates)
-            stack.enter_context(loop.evaluate())
+            if not writer:
+                stack.enter_context(loop.evaluate())
         else:
             loop = TrainingLoop(invocation, state, identity, notes, logger, models, rollouts)
             stack.enter_context(save_on_failure(loop))
-        yield Run(job, ranks, logger, models, rollouts, state, loop.steps)
+        yield Run(job, ranks, logger, models, rollouts, state, loop.steps, writer)
 
 
 def run_recipe(
@@ -108,7 +117,7 @@ def run_recipe(
             job = prepare_job(resolve_shard_size(cfg, ranks), spec)
             dry_run(fit_defaults_to_data(job, invocation), ranks, logger)
     else:
-        with build_run(cfg, spec, invocation, ranks) as run:
+        with suppress(OutputComplete), build_run(cfg, spec, invocation, ranks) as run:
             # The recipe is skipped if `eval_only` could load the data only as prompts to score by reward.
             if run.job.spec == spec:
                 train(run)

@@ -219,7 +219,7 @@ def _validate_resume(
 
     if old_digests and not cfg.checkpoint.accept_new_code:
         failed_in = metadata.get("failed_in")
-        if code_changes := _find_code_changes(cfg, invocation.script, old_digests, new["sources"], failed_in):
+        if code_changes := find_code_changes(cfg, invocation.script, old_digests, new["sources"], failed_in):
             problems += code_changes
             remedies.add("checkpoint.accept_new_code=true")
     if problems:
@@ -230,7 +230,7 @@ def _validate_resume(
         )
 
 
-def _find_code_changes(
+def find_code_changes(
     cfg: RunConfig, script: Path, old: dict[str, Any], new: dict[str, Any], failed_in: str | None
 ) -> list[str]:
     """Describe each reward, environment, recipe or teacher whose digest differs from the checkpoint's."""

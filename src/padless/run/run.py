@@ -20,6 +20,7 @@ if TYPE_CHECKING:  # recipes import this module before a run prints anything, so
     from padless.rollout import Rollout
     from padless.rollout.generator import RolloutGenerator
     from padless.run.evaluation import BatchMetricFn, ExamplesMetricFn
+    from padless.run.generate import ChooseFn, SampleWriter
     from padless.run.job import Job
     from padless.run.models import Models
     from padless.run.rollouts import RolloutManager
@@ -41,6 +42,7 @@ class Run:
     rollouts: RolloutManager
     progress: TrainState
     loop: Callable[[ExamplesMetricFn | None, BatchMetricFn | None], Iterator[Step]]
+    writer: SampleWriter | None = None  # under `padless generate`
 
     @property
     def cfg(self) -> RunConfig:
@@ -91,6 +93,14 @@ class Run:
         the recipe declares `from_rewards=False`.
         """
         return self.rollouts.score_for_training(rollout, step)
+
+    def write_samples(self, choose: ChooseFn) -> None:
+        """Generate for every row of the data, and write the samples to `cfg.output`. See `generate.py`.
+
+        `choose` gets one row's samples as lines of that file, on the main rank, and returns those to write.
+        """
+        assert self.writer, "This needs a recipe whose schema is a GenerateConfig."
+        self.writer.generate(self.models, self.rollouts, choose)
 
     def remembered(self, name: str, frozen: Learner) -> CachedScores:
         """Wrap a frozen model so that it scores each example only once. Checkpoints store the scores."""

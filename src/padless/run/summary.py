@@ -49,7 +49,7 @@ def summarise_run(
         "data": "\n".join([sizes, *describe_sources(job), *job.data.notes]),
         "sampler": None if num_steps is None else describe_sampler(job, num_steps),
         "layout": _describe_layout(models),
-        "precision": "fp32" if models.dtype == torch.float32 else "bf16, with fp32 master weights",
+        "precision": _describe_precision(models, trains),
         "device": _describe_device(models),
         "teacher": "\n".join(f"{name}, in {teacher.layout.name}" for name, teacher in models.teachers),
         "memory": _describe_memory(models),
@@ -98,6 +98,12 @@ def _describe_model(models: Models, trains: bool) -> str:
     elif trains and has_experts(weights.module):
         text += "; no load-balancing loss"
     return text
+
+
+def _describe_precision(models: Models, trains: bool) -> str:
+    if models.dtype == torch.float32:
+        return "fp32"
+    return "bf16, with fp32 master weights" if trains else "bf16"
 
 
 def _describe_layout(models: Models) -> str:
