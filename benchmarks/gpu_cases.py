@@ -1,31 +1,39 @@
 """The cases of `gpu_cost.py` and `gpu_time.py`, and the command line and results table that they share.
 
-A case is a model architecture, a batch, and the update to run on it.
+A case is a model architecture, a batch, and what to run on it: an update, a decode step, or a whole RL step.
 """
 
 import argparse
+import copy
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from harness import DATA_HELP, SMOLLM2, build_parser, data_folder, print_table
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from versus_cases import gsm8k_fewshot_prompts, gsm8k_solutions, hh_pairs
 
 from padless.batch import Batch, Sequence, Tokens
 from padless.config import DistillLossConfig, DPOLossConfig, LoraConfig, PolicyLossConfig, RunConfig
 from padless.divergence import Divergence
+from padless.engines.interface import Workload
 from padless.learner import Learner
 from padless.losses import divergence_loss, dpo_loss, pair_weights, policy_loss, sft_loss, token_weights
+from padless.rollout.generator import assign_ranks
+from padless.selftest.cost.generation import ScriptedRequest
 from padless.selftest.cost.learners import H100Run
 
 GROUP_SIZE, PAIRS, PROMPTS = 8, 128, 32  # as in a step of the recipes with their default settings
+MAX_NEW_TOKENS = 2048
+DECODE_TOKENS = 256  # the most that a decode case adds to a row
+NARROW = {"vocab_size": 264, "hidden_size": 64, "intermediate_size": 32, "moe_intermediate_size": 32}
+STOP_IDS = range(1)  # the engine looks for these, but a scripted request ends by its length
 
 
 def build_config(model_type: str, vocab_size: int, *sizes: int, tied: bool = False, **others: Any) -> Any:
@@ -42,6 +50,8 @@ QWEN35_08B = build_config(
     "qwen3_5_text", 248320, 1024, 3584, 24, 8, 2, 256, tied=True, linear_num_value_heads=16
 )
 GEMMA3_1B = build_config("gemma3_text", 262144, 1152, 6912, 26, 4, 1, 256, tied=True, sliding_window=512)
+GPT_OSS_20B = build_config("gpt_oss", 201088, 2880, 2880, 24, 64, 8, 64, num_local_experts=32)
+QWEN3_30B = build_config("qwen3_moe", 151936, 2048, 6144, 48, 32, 4, 128)  # 8 of 128 experts of width 768
 
 
 class RandomTokens:
@@ -62,9 +72,9 @@ class RandomTokens:
         return [Sequence(np.append(prompt, self.tokens(length)), len(prompt)) for length in lengths]
 
 
-def even_rows(_: Path | None, rows: int = 16) -> Batch:
-    """Return a batch of random rows of 1,024 tokens each."""
-    return Batch.of([Sequence(row, 1)] for row in RandomTokens().tokens(rows * 1024).reshape(rows, 1024))
+def even_rows(_: Path | None, rows: int = 16, length: int = 1024) -> Batch:
+    """Return a batch of random rows of `length` tokens each."""
+    return Batch.of([Sequence(row, 1)] for row in RandomTokens().tokens(rows * length).reshape(rows, length))
 
 
 def uneven_rows(_: Path | None, ranks: int = 8) -> Batch:
@@ -75,11 +85,18 @@ def uneven_rows(_: Path | None, ranks: int = 8) -> Batch:
     return Batch.of([Sequence(row, 1)] for row in np.split(random.tokens(ends[-1]), ends[:-1]))
 
 
-def short_prompts(_: Path | None) -> Batch:
-    """Return 8 groups, with prompts of 150 tokens and replies of 1,000 tokens on average."""
+def rows_in_progress(_: Path | None, rows: int) -> Batch:
+    """Return random rows with no common prefix, of 1,000 tokens on average, for a decode step to continue."""
+    random = RandomTokens()
+    return Batch.of([Sequence(random.tokens(n), 1)] for n in random.lengths(rows, 1000, 0.5, MAX_NEW_TOKENS))
+
+
+def short_prompts(_: Path | None, prompts: int = 8) -> Batch:
+    """Return groups with prompts of 150 tokens and replies of 1,000 tokens on average."""
     random = RandomTokens()
     return Batch.of(
-        random.group(random.tokens(150), random.lengths(GROUP_SIZE, 1000, 0.5, 2048)) for _ in range(8)
+        random.group(random.tokens(150), random.lengths(GROUP_SIZE, 1000, 0.5, MAX_NEW_TOKENS))
+        for _ in range(prompts)
     )
 
 
@@ -146,13 +163,27 @@ def dpo(run: H100Run, policy: Learner, batch: Batch) -> Callable[[], object]:
     return lambda: policy.update(batch, loss, reference=reference.score(batch).sum(-1), **columns)
 
 
-def grpo(_: H100Run, policy: Learner, batch: Batch) -> Callable[[], object]:
+def grpo(run: H100Run, policy: Learner, batch: Batch) -> Callable[..., object]:
     """Return a function that runs one policy-gradient update, without a reference model."""
     columns: dict[str, Any] = {
         "weights": token_weights(batch.loss_mask),
         "advantages": torch.ones(len(batch)),
     }
-    return partial(policy.update, batch, partial(policy_loss, cfg=PolicyLossConfig()), **columns)
+    loss = partial(policy_loss, cfg=getattr(run.cfg, "loss", PolicyLossConfig()))
+    return partial(policy.update, batch, loss, **columns)
+
+
+@dataclass
+class WithReference(RunConfig):
+    """A run with a KL penalty, whose memory estimate therefore includes a reference model."""
+
+    loss: PolicyLossConfig = field(default_factory=lambda: PolicyLossConfig(beta=0.04))
+
+
+def grpo_with_reference(run: H100Run, policy: Learner, batch: Batch) -> Callable[[], object]:
+    """Return a function that scores the batch with a reference model and runs one policy-gradient update."""
+    reference, update = run.frozen(), grpo(run, policy, batch)
+    return lambda: update(reference=reference.score(batch))
 
 
 def distill(run: H100Run, policy: Learner, batch: Batch) -> Callable[[], object]:
@@ -173,6 +204,47 @@ class Case:
     ranks: int = 1
     has_peer: bool = False  # whether to also run padding=packed, which differs only if prefixes are shared
     cfg: RunConfig = field(default_factory=RunConfig)
+    # "decode" is one decode step that continues the batch's rows. "step" generates the batch, then updates.
+    kind: Literal["update", "decode", "step"] = "update"
+
+
+def narrow_twin(config: Any) -> Any:
+    """Return a model with random weights and the attention layers of `config`, but otherwise tiny.
+
+    The engine chooses its kernels by checks that need real values, which this model gives in seconds.
+    """
+    config = copy.deepcopy(config)
+    config.update({name: size for name, size in NARROW.items() if hasattr(config, name)})
+    torch.manual_seed(0)
+    return AutoModelForCausalLM.from_config(config).eval()
+
+
+def scripted_requests(case: Case, batch: Batch, rank: int = 0) -> tuple[list[ScriptedRequest], Workload]:
+    """Return one rank's generation requests for a case, and their bounds.
+
+    In a whole step, each reply ends at the length that it has in `batch`.
+    """
+    if case.kind == "decode":
+        scripts, limit = [(row.tokens, DECODE_TOKENS) for row in batch.sequences], DECODE_TOKENS
+    else:
+        ranks = assign_ranks(len(batch) // GROUP_SIZE, GROUP_SIZE, case.ranks, splits_groups=True)
+        rows = zip(batch.sequences, batch.response_lengths.tolist(), ranks)
+        scripts, limit = [(row.tokens[:-n], n) for row, n, owner in rows if owner == rank], MAX_NEW_TOKENS
+    requests = [
+        ScriptedRequest(prompt, seed, limit, 1.0, length=n) for seed, (prompt, n) in enumerate(scripts)
+    ]
+    return requests, Workload(len(requests), max(len(prompt) for prompt, _ in scripts) + limit, False)
+
+
+def decode_step(model_config: Any, build_batch: Callable[..., Batch], **sizes: int) -> Case:
+    """Return the case of one decode step of a frozen model, with a KV cache that holds every row."""
+    return Case(model_config, partial(build_batch, **sizes), kind="decode")
+
+
+def whole_step(model_config: Any, ranks: int) -> Case:
+    """Return the case of a GRPO step with a reference model, on 64 prompts with 8 replies each."""
+    batch = partial(short_prompts, prompts=64)
+    return Case(model_config, batch, grpo_with_reference, ranks, True, WithReference(), "step")
 
 
 CASES = {
@@ -186,6 +258,12 @@ CASES = {
     "hybrid_0.8b": Case(QWEN35_08B, partial(fewshot_groups, prompts=8), grpo, has_peer=True),
     "experts_7b": Case(OLMOE_7B, uneven_rows, ranks=8),
     "documents_1b": Case(GEMMA3_1B, long_documents, grpo, has_peer=True),
+    "decode_0.6b": decode_step(QWEN3_06B, even_rows, rows=512, length=600),
+    "decode_windows_1b": decode_step(GEMMA3_1B, rows_in_progress, rows=512),
+    "decode_sinks_20b": decode_step(GPT_OSS_20B, rows_in_progress, rows=256),
+    "decode_experts_30b": decode_step(QWEN3_30B, rows_in_progress, rows=64),
+    "grpo_0.6b": whole_step(QWEN3_06B, ranks=1),
+    "grpo_8b": whole_step(QWEN3_8B, ranks=8),
 }
 
 
@@ -202,6 +280,10 @@ def build_case_parser(description: str | None, cases: list[str]) -> argparse.Arg
     return parser
 
 
+def format_cell(value: float | None) -> str:
+    return "" if value is None else f"{value:,.{0 if isinstance(value, int) or value >= 100 else 1}f}"
+
+
 def run_cases(
     arguments: argparse.Namespace, measure: Callable[[Case], Result], columns: dict[str, str]
 ) -> None:
@@ -216,7 +298,7 @@ def run_cases(
         if arguments.json:  # after each case, so that a failure loses no earlier result
             arguments.json.write_text(json.dumps(results, indent=2) + "\n")
         packed = result.get("peer_milliseconds")
-        cells = [f"{result[key]:,.0f}" if key in result else "" for key in columns.values()]
+        cells = [format_cell(result.get(key)) for key in columns.values()]
         return [name, *cells, f"{packed / result['milliseconds']:.2f}x" if packed else ""]
 
     print_table(["Case", *columns, "Speed-up over packed"], map(run_case, arguments.case))

@@ -1,10 +1,15 @@
-"""Count the GPU work of a full-size update without a GPU, and estimate its time on an H100.
+"""Count the GPU work of full-size updates and generation without a GPU, and estimate the time on an H100.
 
     python benchmarks/gpu_cost.py --json OUT [--data FOLDER]
 
 padless's learner runs one update, including the optimizer step, on torch's meta device, in bf16 and at the
 default token budget. Compiled regions are counted from the kernels that Inductor schedules for an H100. The
 counts are exact for that trace. The times are modelled, from the constants that are printed first.
+
+The `decode_` cases count one decode step of the local engine. The `grpo_` cases count a whole step: the
+engine generates replies of scripted lengths, a reference model scores them, and the learner updates. Their
+`host_milliseconds` is this machine's CPU time between bursts of decode steps, which comes on top of
+`milliseconds`.
 
 Cases with shared prefixes also run with padding=packed, as a tuned trainer without prefix sharing would. The
 JSON has that time as `peer_milliseconds`.
@@ -19,6 +24,7 @@ from functools import partial
 from typing import Any
 
 import transformers
+from generation_cost import count_decode_step, count_rollout
 from gpu_cases import CASES, Case, Result, build_case_parser, run_cases
 
 from padless.batch import Batch
@@ -33,6 +39,7 @@ COLUMNS = {
     "GB moved": "gigabytes",
     "TFLOP": "teraflops",
     "Modelled ms": "milliseconds",
+    "Host ms": "host_milliseconds",
     "Modelled ms, eager": "eager_milliseconds",
     "Modelled ms, packed": "peer_milliseconds",
 }
@@ -67,12 +74,11 @@ class UpdateTrace:
         )
 
 
-def measure_case(case: Case, arguments: argparse.Namespace, backend: CountingBackend) -> Result:
-    """Return a case's counts and modelled times. With several ranks, the counts are the busiest rank's."""
-    batch = case.build_batch(arguments.data)
+def count_update(case: Case, batch: Batch, backend: CountingBackend | None, profile: bool) -> Result:
+    """Return an update's counts and modelled times. With several ranks, the counts are the busiest rank's."""
     trace = UpdateTrace(case, batch, "shared_prefix", backend)
     cost = trace.busiest_rank_cost
-    if arguments.profile:
+    if profile:
         print(cost.table(), flush=True)
     result: Result = {
         "launches": cost.compute.launches,
@@ -92,10 +98,32 @@ def measure_case(case: Case, arguments: argparse.Namespace, backend: CountingBac
     if case.ranks > 1:
         result["waiting_milliseconds"] = result["milliseconds"] - 1e3 * cost.compute.seconds
         result["pcie_milliseconds"] = trace.milliseconds(link="pcie")
-    if case.has_peer:
-        result["peer_milliseconds"] = UpdateTrace(case, batch, "packed", backend).milliseconds()
+    return result
+
+
+def count_step(case: Case, batch: Batch, backend: CountingBackend | None, profile: bool) -> Result:
+    """Return the counts and modelled times of a whole RL step, and those of its two phases."""
+    generation, update = (count(case, batch, backend, profile) for count in (count_rollout, count_update))
+    totals = {
+        key: generation[key] + update[key] for key in ("launches", "gigabytes", "teraflops", "milliseconds")
+    }
+    return totals | {
+        "host_milliseconds": generation["host_milliseconds"],
+        "generation": generation,
+        "update": update,
+    }
+
+
+def measure_case(case: Case, arguments: argparse.Namespace, backend: CountingBackend) -> Result:
+    batch = case.build_batch(arguments.data)
+    count = {"update": count_update, "decode": count_decode_step, "step": count_step}[case.kind]
+    result = count(case, batch, backend, arguments.profile)
+    if case.has_peer:  # it generates with the same engine
+        generation = result["generation"]["milliseconds"] if case.kind == "step" else 0
+        result["peer_milliseconds"] = generation + UpdateTrace(case, batch, "packed", backend).milliseconds()
     if arguments.eager:
-        result["eager_milliseconds"] = UpdateTrace(case, batch, "shared_prefix", None).milliseconds()
+        result["eager"] = count(case, batch, None, False)
+        result["eager_milliseconds"] = result["eager"]["milliseconds"]
     return result
 
 

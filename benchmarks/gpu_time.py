@@ -26,7 +26,7 @@ from padless.parallel.ranks import Ranks
 from padless.run.memory import reset_memory
 from padless.selftest.cost.learners import H100Run
 
-SINGLE_GPU_CASES = [name for name, case in CASES.items() if case.ranks == 1]
+SINGLE_GPU_CASES = [name for name, case in CASES.items() if case.ranks == 1 and case.kind == "update"]
 COLUMNS = {
     "Time, ms": "milliseconds",
     "Kernel time, ms": "kernel_milliseconds",

@@ -18,7 +18,7 @@ from padless.layout.inputs import Layout
 from padless.layout.plan import Planner
 from padless.learner import Learner
 from padless.model.compile import Compiler, check_compiled
-from padless.model.fsdp import ReplicatedModel
+from padless.model.fsdp import ParallelModel, ReplicatedModel
 from padless.model.heads import Policy
 from padless.model.memory_estimate import MAX_TOKEN_BUDGET
 from padless.model.select_kernels import FastPathChecks
@@ -91,8 +91,14 @@ class PreparedModel:
         return Learner(self.weights, planner, Layout(planner.layout, 0, self.layout.pad_left), self.optimizer)
 
     def engine(self, decoder: DecoderChoice, stop_ids: range, **settings: Any) -> LocalEngine:
-        detokenizer = _NullDetokenizer(frozenset(stop_ids))
-        return LocalEngine(self.weights, decoder, detokenizer, RolloutConfig(**settings))
+        return build_engine(self.weights, decoder, stop_ids, **settings)
+
+
+def build_engine(
+    weights: ParallelModel[Policy], decoder: DecoderChoice, stop_ids: range, **settings: Any
+) -> LocalEngine:
+    """Return a local engine for a model without a tokenizer. `settings` are keys of `rollout`."""
+    return LocalEngine(weights, decoder, _NullDetokenizer(frozenset(stop_ids)), RolloutConfig(**settings))
 
 
 def build_requests(

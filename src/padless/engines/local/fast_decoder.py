@@ -38,6 +38,7 @@ from padless.kernels.prefix_cache import StateKey
 from padless.kernels.recurrent.recurrences import Recurrence, RecurrenceFn, RecurrenceInputs, RecurrentLayer
 from padless.layout.inputs import upload
 from padless.model.heads import Policy
+from padless.parallel.device import value_for_device
 
 MAX_ROWS = 1024  # bounds the [rows, vocabulary] logits
 MAX_FLASH_BLOCKS = 2**15  # FlashAttention's launch grid holds 65,535 segments
@@ -48,7 +49,7 @@ FLASH_BLOCK_SIZE = 256  # FlashAttention reads only what is filled, and is faste
 
 
 def default_block_size(device: torch.device, flash: bool) -> int:
-    return FLASH_BLOCK_SIZE if flash else BLOCK_SIZES[device.type]
+    return FLASH_BLOCK_SIZE if flash else value_for_device(BLOCK_SIZES, device)
 
 
 class PrefillPass(NamedTuple):
@@ -79,7 +80,7 @@ class FastDecoder:
         like = policy.model.get_input_embeddings().weight
         self.policy, self.workload, self._device, self._flash = policy, workload, like.device, flash
         self._max_rows = min(workload.max_requests, MAX_ROWS)
-        self._burst = GPU_BURST if like.is_cuda else 1
+        self._burst = 1 if like.is_cpu else GPU_BURST
         self._block_size = block_size or default_block_size(like.device, flash)
 
         block_bytes = kv_elements_per_token(attention_layers) * like.itemsize * self._block_size

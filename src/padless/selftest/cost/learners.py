@@ -29,6 +29,7 @@ from padless.parallel.ranks import Ranks
 from padless.selftest.cost.inductor import CountingBackend
 
 H100_MEMORY = int(79.2 * GIB)
+CONTEXT_BYTES = 2 * GIB  # assumed for CUDA's context, cuBLAS and NCCL
 
 
 @dataclass
@@ -56,6 +57,13 @@ class H100Run:
         self.planner = Planner(
             self.layout, budget, ranks=self.ranks.size, hidden_size=width, sharing_costs=True
         )
+
+    @property
+    def bytes_while_generating(self) -> int:
+        """The GPU memory that is taken before the KV cache is allocated: every model, and Adam's moments."""
+        estimate = self.memory_estimate
+        unsharded_copy = 2 * estimate.model.all if self.ranks.size > 1 else 0
+        return CONTEXT_BYTES + estimate.state_bytes - estimate.update_bytes + unsharded_copy
 
     def policy(self) -> Learner:
         """Build the model to train, wrapped with its optimizer in a `Learner` (which runs updates)."""

@@ -49,6 +49,10 @@ COLLECTIVES = {
 # CUDA's multi_tensor_apply passes addresses as kernel arguments, which limits what one launch covers.
 TENSORS_PER_LAUNCH = (110, 64, 48, 36, 30)  # by the number of lists
 BLOCKS_PER_LAUNCH, ELEMENTS_PER_BLOCK = 320, 65536
+# FlashAttention 2's tiles on an H100, as (queries, keys), by the largest head size that gets each. With a
+# `block_table` it runs its split-KV kernel. Both are from its `flash_fwd_launch_template.h`.
+FLASH_TILES = {64: (128, 128), 192: (128, 64), 256: (64, 64)}
+PAGED_FLASH_TILES = {64: (64, 256), 128: (64, 128), 256: (64, 64)}
 
 
 def find_tensors(*values: Any) -> list[Tensor]:
@@ -216,10 +220,31 @@ def _attention(name: str, arguments: Arguments, bytes_moved: int, lookup: ValueL
     else:
         queries = np.diff(known("cum_seq_q"))
         keys = np.diff(known("cum_seq_k")) if arguments.get("seqused_k") is None else known("seqused_k")
+    if arguments.get("seqused_k") is not None:
+        return _attention_over_cache(name, arguments, queries, keys)
     right = 0 if arguments["is_causal"] else arguments.get("window_size_right")
     pairs = visible_pairs(queries, keys, arguments.get("window_size_left"), right)
     flops = 2 * pairs * query.shape[-2] * (query.shape[-1] + arguments["value"].shape[-1])
     return Kernel("attention", name, bytes_moved, flops * 5 // 2 if name.endswith("backward") else flops)
+
+
+def _attention_over_cache(name: str, arguments: Arguments, queries: Any, keys: Any) -> Kernel:
+    """Return the cost of a FlashAttention call that decodes, given each sequence's queries and keys.
+
+    It reads only the keys in use, but computes whole tiles, although decoding fills few of a tile's rows.
+    """
+    query, key = arguments["query"], arguments["key"]
+    (heads, dim), kv_heads, window = query.shape[-2:], key.shape[-2], arguments.get("window_size_left")
+    moved = int(queries.sum()) * heads * (2 * dim * query.itemsize + 4)  # queries, outputs and log-sum-exps
+    if window is not None and 0 <= window < arguments["max_k"]:
+        keys = np.minimum(keys, window + queries)
+    elif arguments["max_q"] == 1:  # the query heads of one KV head then share a tile
+        queries, heads = queries * (heads // kv_heads), kv_heads
+    moved += int(keys[queries > 0].sum()) * kv_heads * 2 * dim * key.itemsize
+    tiles = FLASH_TILES if arguments.get("block_table") is None else PAGED_FLASH_TILES
+    rows, columns = next(tile for size, tile in tiles.items() if dim <= size)
+    pairs = int((-(-queries // rows) * -(-keys // columns)).sum()) * rows * columns
+    return Kernel("attention", name, moved, 4 * pairs * heads * dim)
 
 
 def visible_pairs(queries: Any, keys: Any, left: int | None, right: int | None) -> int:

@@ -2,8 +2,8 @@
 
 The trace is replayed on two resources, the GPU and its interconnect. Each CUDA stream runs its kernels in
 order, and waits for another stream only where the traced code told it to. Collectives take turns on the
-interconnect in the order of issue, as on one NCCL communicator. The host takes no time, so it is always ahead
-of the GPU except just after it has read a tensor back.
+interconnect in the order of issue, as on one NCCL communicator. By default the host takes no time, so it is
+always ahead of the GPU except just after it has read a tensor back.
 """
 
 from collections import defaultdict
@@ -25,6 +25,21 @@ class Kernel:
     bytes: int
     flops: int = 0
     launches: int = 1
+    part: str = ""  # of the traced code, such as "sampling", for totals by part
+
+
+@dataclass(frozen=True)
+class GraphCapture:
+    """The capture of a CUDA graph. The GPU idles while the host records the kernels and builds the graph."""
+
+    launches: int
+
+
+@dataclass(frozen=True)
+class GraphReplay:
+    """One replay of a CUDA graph, which the host launches as if it were a single kernel."""
+
+    kernels: tuple[tuple[Kernel, int], ...]  # each distinct kernel, and how often it runs
 
 
 @dataclass(frozen=True)
@@ -46,6 +61,7 @@ class Hardware:
     memory_bytes_per_s: float = 2.8e12
     matmul_flops_per_s: float = 650e12
     launch_seconds: float = 2e-6
+    host_launch_seconds: float = 0.0  # the host's time for each launch, during which the GPU can work
     flash2_flops_per_s: tuple[float, float] = (250e12, 210e12)  # forward, backward
     flash3_flops_per_s: tuple[float, float] = (420e12, 350e12)
     nvlink_bytes_per_s: float = 350e9
@@ -104,6 +120,8 @@ class Cost:
     kernels: dict[tuple[Kind, str], WorkTotal] = field(default_factory=dict)  # by kind and operator
     collectives: dict[str, WorkTotal] = field(default_factory=dict)
     exposed_seconds: float = 0.0  # the time that computation spends waiting for collectives
+    idle_seconds: float = 0.0  # the time that the GPU spends waiting for the host's launches
+    parts: dict[str, WorkTotal] = field(default_factory=dict)  # by `Kernel.part`, with their idle time
     syncs: int = 0  # times that the host reads a tensor back, and so waits for the GPU
 
     @property
@@ -113,7 +131,7 @@ class Cost:
 
     @property
     def seconds(self) -> float:
-        return self.compute.seconds + self.exposed_seconds
+        return self.compute.seconds + self.exposed_seconds + self.idle_seconds
 
     @property
     def by_kind(self) -> dict[Kind, WorkTotal]:
@@ -124,6 +142,8 @@ class Cost:
             _sum_by_key([*self.kernels.items(), *other.kernels.items()]),
             _sum_by_key([*self.collectives.items(), *other.collectives.items()]),
             self.exposed_seconds + other.exposed_seconds,
+            self.idle_seconds + other.idle_seconds,
+            _sum_by_key([*self.parts.items(), *other.parts.items()]),
             self.syncs + other.syncs,
         )
 
@@ -135,6 +155,9 @@ class Cost:
             lines.append(_format_row(kind, total))
             lines += [_format_row(f"  {name}", work) for name, work in _slowest_first(operators)[:top]]
         lines.append(_format_row("all kernels", self.compute))
+        lines += [_format_row(f"in {part}", total) for part, total in _slowest_first(self.parts) if part]
+        if self.idle_seconds:
+            lines.append(f"{'waiting for the host':89}{self.idle_seconds * 1e3:10.2f}")
         if self.collectives:
             lines += [_format_row(name, total) for name, total in _slowest_first(self.collectives)]
             lines.append(f"{'waiting for collectives':89}{self.exposed_seconds * 1e3:10.2f}")
@@ -152,8 +175,12 @@ def slowest_rank_seconds(laps_by_rank: Iterable[Sequence[Cost]]) -> float:
 def _sum_by_key(totals: Iterable[tuple[Key, WorkTotal]]) -> dict[Key, WorkTotal]:
     sums: dict[Key, WorkTotal] = {}
     for key, total in totals:
-        sums[key] = sums.get(key, WorkTotal()) + total
+        _add_to(sums, key, total)
     return sums
+
+
+def _add_to(sums: dict[Key, WorkTotal], key: Key, total: WorkTotal) -> None:
+    sums[key] = sums[key] + total if key in sums else total
 
 
 def _slowest_first(totals: dict[Key, WorkTotal]) -> list[tuple[Key, WorkTotal]]:
@@ -187,7 +214,7 @@ class Lap:
     """A marker that divides a trace into parts ("laps"), whose costs are reported separately."""
 
 
-TraceEntry = Kernel | Collective | Record | Wait | Sync | Lap
+TraceEntry = Kernel | GraphCapture | GraphReplay | Collective | Record | Wait | Sync | Lap
 
 
 def replay(trace: Iterable[tuple[int, TraceEntry]], hardware: Hardware) -> list[Cost]:
@@ -199,23 +226,47 @@ def replay(trace: Iterable[tuple[int, TraceEntry]], hardware: Hardware) -> list[
     clocks: dict[int, float] = defaultdict(float)  # when each stream finishes the work issued so far
     events: dict[Hashable, float] = {}
     host = link_free = 0.0
+
+    def launch(launches: int, part: str) -> None:
+        """Advance the host's clock, and let the GPU wait if it has run out of work."""
+        nonlocal host
+        host += launches * hardware.host_launch_seconds
+        if (idle := host - clocks[DEFAULT_STREAM]) > 0:
+            clocks[DEFAULT_STREAM] = host
+            laps[-1].idle_seconds += idle
+            _add_to(laps[-1].parts, part, WorkTotal(seconds=idle))
+
+    def run(kernel: Kernel, times: int = 1) -> float:
+        seconds = times * hardware.kernel_seconds(kernel)
+        total = WorkTotal(times * kernel.launches, times * kernel.bytes, times * kernel.flops, seconds)
+        _add_to(laps[-1].kernels, (kernel.kind, kernel.name), total)
+        _add_to(laps[-1].parts, kernel.part, total)
+        # A kernel on a side stream competes for memory bandwidth, so it delays the default stream too.
+        clocks[DEFAULT_STREAM] += seconds
+        return seconds
+
     for stream, entry in trace:
         cost, start = laps[-1], max(clocks[stream], host)
         end = start
         match entry:
             case Kernel():
-                seconds, key = hardware.kernel_seconds(entry), (entry.kind, entry.name)
-                total = WorkTotal(entry.launches, entry.bytes, entry.flops, seconds)
-                cost.kernels[key] = cost.kernels.get(key, WorkTotal()) + total
-                # A kernel on a side stream competes for memory bandwidth, so it delays the default stream
-                # too.
-                clocks[DEFAULT_STREAM] += seconds
+                launch(entry.launches, entry.part)
+                seconds = run(entry)
                 if stream != DEFAULT_STREAM:
                     clocks[stream] = start + seconds
                 continue
+            case GraphCapture():
+                host = start
+                launch(2 * entry.launches, "captures")
+                continue
+            case GraphReplay():
+                launch(1, "blocks")
+                for kernel, times in entry.kernels:
+                    run(kernel, times)
+                continue
             case Collective():
                 total = WorkTotal(1, entry.bytes, 0, hardware.collective_seconds(entry))
-                cost.collectives[entry.name] = cost.collectives.get(entry.name, WorkTotal()) + total
+                _add_to(cost.collectives, entry.name, total)
                 end = link_free = max(start, link_free) + total.seconds
             case Record():
                 events[entry.event] = start
