@@ -11,7 +11,7 @@ import torch
 from padless.batch import Batch, Episode, Example, Sequence, Turn, merge_turns
 from padless.config import OptimizerConfig, RolloutConfig
 from padless.engines.local.engine import LocalEngine
-from padless.engines.local.select_decoder import enable_cuda_graphs, select_decoder
+from padless.engines.local.select_decoder import accelerate_decoder, select_decoder
 from padless.layout.microbatch import LAYOUTS
 from padless.layout.plan import Planner
 from padless.learner import Learner
@@ -117,7 +117,7 @@ def engine_and_checks(model, vocabulary=None, dtype=torch.float32, **settings):
     with run_in_fp32(policy, ranks().device):
         decoder = select_decoder(probe, checks, layout, dtype)
     weights = ReplicatedModel(policy, ranks(), dtype)
-    decoder = enable_cuda_graphs(decoder, probe, checks, weights)
+    decoder = accelerate_decoder(decoder, probe, checks, weights)
     return LocalEngine(weights, decoder, vocabulary or Letters(), RolloutConfig(**settings)), checks
 
 

@@ -47,7 +47,7 @@ def gap(logprobs, model, batch):
     [
         ("qwen3", BF16, (FLASH, GRAPHS)),
         ("gpt2", BF16, (FLASH, GRAPHS)),
-        ("windowed", BF16, (GRAPHS,)),
+        ("windowed", BF16, (FLASH, GRAPHS)),
         ("capped", BF16, (GRAPHS,)),
         ("llama", FP32, (GRAPHS,)),
     ],
@@ -98,7 +98,7 @@ def test_generation_syncs_with_the_gpu_only_between_bursts_of_decode_steps(dtype
         gpu.syncs.clear()
         sampled(source, bursts * GPU_BURST)
         syncs.append(gpu.syncs.total())
-    assert syncs[1] - syncs[0] == 2 * 2  # the rows' state goes in, and their tokens come out
+    assert syncs[1] - syncs[0] == 2  # each burst's tokens come out
 
     source.detokenizer = Letters(frozenset(range(4)))  # rows now end, and blocks move
     gpu.syncs.clear()
@@ -186,7 +186,7 @@ def test_cuda_graphs_are_disabled_if_a_replay_ignores_its_new_input(gpu, monkeyp
         "padless.engines.local.checks.capture_graph", lambda step, state, _: lambda _: step(state)
     )
     _, checks = engine_and_checks(tiny_model(), dtype=BF16)
-    assert checks.refused[GRAPHS] == "a CUDA graph's replay differs from the same decode step run eagerly"
+    assert checks.refused[GRAPHS] == "it samples other tokens than eager code does from the same logits"
 
 
 def test_the_start_up_check_frees_its_cuda_graph_before_the_first_rollout(gpu):

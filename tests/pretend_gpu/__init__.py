@@ -39,6 +39,7 @@ def pretend_gpu(**settings):
     with ExitStack() as undo:
         undo.callback(kernels._destroy)
         kernels.impl("addmm.dtype_out", _addmm_in_fp32, "CPU")
+        kernels.impl("bmm.dtype_out", _bmm_in_fp32, "CPU")
         undo.callback(torch.backends.cuda.enable_cudnn_sdp, True)
         for patch in (
             flash.installed(card),
@@ -68,6 +69,11 @@ def _addmm_in_fp32(total, left, right, out_dtype, *, beta=1, alpha=1, out):
     return torch.addmm(total, left.float(), right.float(), beta=beta, alpha=alpha, out=out)
 
 
+def _bmm_in_fp32(left, right, out_dtype, *, out):
+    assert left.dtype == right.dtype == torch.bfloat16 and out.dtype == out_dtype == torch.float32
+    return torch.bmm(left.float(), right.float(), out=out)
+
+
 def _backward(loss, gradient=None):
     compiling.backward([loss], [torch.ones_like(loss) if gradient is None else gradient])
 
@@ -84,7 +90,7 @@ def _runtime(card):
     return {
         "_lazy_init": nothing,
         "get_device_name": lambda *_: "pretend GPU",
-        "get_device_capability": lambda *_: (9, 0) if card.bf16 else (7, 5),
+        "get_device_capability": lambda *_: card.capability,
         "get_device_properties": lambda *_: SimpleNamespace(total_memory=card.total, **H100_BUS),
         "is_bf16_supported": lambda including_emulation=True: card.bf16 or including_emulation,
         "mem_get_info": lambda *_: (card.free, card.total),

@@ -25,14 +25,14 @@ class CacheReads(TorchDispatchMode):
             per_token = sum(states[0, :, 0].nbytes for states in cache)
             replay, record = decoder.graphs.replay, decoder.graphs._capture
 
-            def counted(shape, step, state):
+            def counted(spec, step, state):
                 paths, counts = decoder.scheduler.running.values(), {}
-                for path, position in zip(paths, state[3 * shape.rows :].tolist()):
+                for path, position in zip(paths, state[3 * spec.rows :].tolist()):
                     for block, count in path.spans(position + 1):
                         counts[block] = max(count, counts.get(block, 0))
                 self._read = 0
                 with self:
-                    result = replay(shape, step, state)
+                    result = replay(spec, step, state)
                 self.steps.append((self._read, sum(counts.values()) * per_token))
                 return result
 

@@ -12,6 +12,7 @@ CUDA, CPU = torch.device("cuda", 0), torch.device("cpu")
 @dataclass
 class Card:
     bf16: bool = True  # false is a T4: no bf16 units and no FlashAttention
+    hopper: bool = True  # false, with bf16, is an A100
     gib: float | None = None  # None means 80, with no accounting, which is faster
     taken_gib: float = 0.0  # by another process
     calls: Counter = field(default_factory=Counter)  # of kernels, captures and replays
@@ -21,6 +22,12 @@ class Card:
     allocating: bool | None = None  # whether the call in progress makes its tensors on the card
     used: int = 0
     peak: int = 0
+
+    @property
+    def capability(self):
+        if not self.bf16:
+            return 7, 5
+        return (9, 0) if self.hopper else (8, 0)
 
     @property
     def total(self):

@@ -45,6 +45,8 @@ class Placement(TorchFunctionMode):
                 self.card.sync("copy")
         if there and name == "histc":  # only CUDA's counts whole numbers
             return self._run(True, lambda: function(args[0].float(), *args[1:], **kwargs).to(args[0].dtype))
+        if there and "grouped_mm" in name and (args[0].itemsize != 2 or self.card.capability < (9, 0)):
+            self.card.sync(name)  # without a native kernel, the host reads the offsets and loops over experts
         if there and function is F.scaled_dot_product_attention:
             self._plan(*args[:2])
         return self._run(there, function, *args, **kwargs)

@@ -8,8 +8,8 @@ import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from padless.config import DataConfig, EvalConfig, ModelConfig, RolloutConfig, RunConfig, validate
-from padless.engines.interface import SamplingFilter, derive_seed
-from padless.engines.local.engine import sample_tokens
+from padless.engines.interface import Request, SamplingFilter, derive_seed
+from padless.engines.local.sampling import PLAIN_HEAD, Sampler
 from padless.engines.local.select_decoder import PLAIN_DECODERS
 from padless.errors import UserError
 from padless.run.job import prepare_job
@@ -46,13 +46,12 @@ def assert_drawn_from_warped(model, prompt, ids, logprobs, temperature, sampling
 @pytest.mark.parametrize("sampling_filter", FILTERS, ids=str)
 def test_top_k_and_top_p_match_transformers_warpers(sampling_filter):
     logits, count = 2 * torch.randn(1, 300, generator=torch.Generator().manual_seed(0)), 4000
-    seeds, expected = (
-        torch.tensor([derive_seed(n) for n in range(count)]),
-        warped(logits, 0.7, sampling_filter)[0],
+    requests = [Request(np.ones(1), derive_seed(n), 1, 0.7, sampling_filter) for n in range(count)]
+    sampler, settings = Sampler.for_requests(requests)
+    tokens, logprobs, entropies = (
+        sampler(logits.expand(count, -1), PLAIN_HEAD, torch.tensor(settings)).float().T
     )
-    tokens, logprobs, entropies = sample_tokens(
-        logits.expand(count, -1), 0.7, seeds, torch.zeros_like(seeds), sampling_filter
-    )
+    tokens, expected = tokens.long(), warped(logits, 0.7, sampling_filter)[0]
     torch.testing.assert_close(logprobs, expected[tokens])
     torch.testing.assert_close(tokens.bincount(minlength=300) / count, expected.exp(), atol=0.025, rtol=0)
     torch.testing.assert_close(entropies[0], torch.distributions.Categorical(logits=expected).entropy())

@@ -114,8 +114,8 @@ class RolloutConfig:
         above=0,
         resume=Resume.FREE,
         help="The GiB that `engine=local` may use for generation: the KV cache, recurrent layers' states "
-        "and, on a CPU, a faster copy of the weights. null is 2 on a CPU, and half of the free memory on a "
-        "GPU.",
+        "and, on a CPU, a faster copy of the weights. null is 2 on a CPU, and on a GPU all free memory but "
+        "6 GiB.",
     )
     forfeit: bool = setting(
         True,

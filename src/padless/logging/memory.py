@@ -5,6 +5,7 @@ import sys
 
 import torch
 
+from padless.parallel.device import peak_gpu_memory
 from padless.worker.client import peak_resident_bytes, workers_peak_gib
 
 
@@ -22,7 +23,7 @@ def peak_memory_gib(device: torch.device) -> float:
     """Return the peak memory of this process alone, on `device`."""
     if device.type == "cuda":
         torch.cuda.synchronize()  # this also completes the step that is being timed
-        return torch.cuda.max_memory_allocated() / 2**30
+        return peak_gpu_memory(device) / 2**30
     if sys.platform == "linux":  # unlike getrusage's peak, this one can be reset between a sweep's jobs
         return peak_resident_bytes(os.getpid()) / 2**30
     import resource  # imported late, so that Windows reaches the error that says it is unsupported

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 from padless.model.lora.nf4 import nf4_layers
 
+GROUPED_MM_CAPABILITIES = 9, 10  # Hopper and data-centre Blackwell. On other GPUs it syncs with the host
+
 
 def transformer_blocks(module: nn.Module) -> list[nn.Module]:
     """Return the model's transformer blocks, which transformers lists by class in `_no_split_modules`.
@@ -104,6 +106,24 @@ def run_in_fp32(module: nn.Module, device: torch.device) -> Iterator[None]:
                 undo.enter_context(block.register_forward_hook(partial(restore, owners)))
         load(list(resident))
         yield
+
+
+def pin_experts_kernel(model: Any, device: torch.device, dtype: torch.dtype) -> None:
+    """Make a mixture of experts always use `grouped_mm`, on the GPUs that have a native kernel for it.
+
+    For a few tokens, transformers would otherwise copy an expert's weights for each token. That saves kernel
+    launches, which cost nothing in a CUDA graph.
+    """
+    is_native = (
+        device.type == "cuda" and torch.cuda.get_device_capability(device)[0] in GROUPED_MM_CAPABILITIES
+    )
+    if is_native and dtype == torch.bfloat16 and experts_kernel(model) == "auto":
+        model.set_experts_implementation("grouped_mm")
+
+
+def experts_kernel(model: Any) -> str | None:
+    """Return transformers' `experts_implementation` for a mixture of experts, and None for a dense model."""
+    return model.config.get_text_config()._experts_implementation if has_experts(model) else None
 
 
 def has_experts(model: nn.Module) -> bool:

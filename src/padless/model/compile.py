@@ -1,14 +1,15 @@
-"""Applies `torch.compile` to each transformer block, and to the LM head's reduction of logits.
+"""Applies `torch.compile` to each transformer block, to the LM head's reduction of logits, and to sampling.
 
 The reduction turns a chunk of logits into per-token values, such as log-probs. The compiled code is compared
 with eager mode before it is used: the blocks at start-up on the run's own weights, and each kind of reduction
-when it is first used.
+when it is first used. Generation runs the same compiled blocks as training, and has a check of its own.
 """
 
 import logging
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache, partial
 from statistics import median_low
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -20,7 +21,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from padless.batch import Batch, Sequence
 from padless.kernels.attention import Unsupported, failure_reason
-from padless.kernels.block_forward import copy_mappings, original_forward
+from padless.kernels.block_forward import ATTENTION_KEY, copy_mappings, original_forward
 from padless.kernels.fused_head import CHUNK_LOGITS, reduce_logits, reduce_logits_in_blocks, rows_per_chunk
 from padless.kernels.kernel_checks import TOLERANCE, error_floor, random_tensors, relative_error
 from padless.kernels.opaque_op import INDUCTOR_OPTIONS, name_submodules
@@ -50,6 +51,8 @@ DYNAMO_CONFIG = {
 # number is per element of the hidden states. The second is the minimum: the host's time to launch about 130
 # kernels.
 SECONDS_SAVED_PER_ELEMENT, SECONDS_SAVED_ON_THE_HOST = 0.45e-9, 1e-3
+# The same for one decode step, counted by benchmarks/gpu_cost.py: 45 fewer kernels of about 2.5 microseconds.
+SECONDS_SAVED_PER_DECODE_STEP = 1e-4
 SECONDS_TO_COMPILE = 30  # on an H100, entire processes that compiled with an empty cache took 33 to 42 s
 
 # Inductor tunes a kernel for the size that it sees first, so the checks start with realistic sizes.
@@ -60,18 +63,20 @@ SHORT_LENGTHS = 11, 19  # the first may compile a variant for few tokens. The se
 MOE_SLACK = 3  # the factor on the tolerance for blocks with experts
 
 
-def is_worth_compiling(config: Any, updates: int, tokens: float) -> bool:
+def is_worth_compiling(config: Any, updates: int, tokens: float, decode_steps: float = 0) -> bool:
     """Return whether compiling is estimated to save a GPU more time than it takes.
 
-    The run makes `updates` optimizer steps, each over `tokens` tokens on every rank.
+    The run makes `updates` optimizer steps, each over `tokens` tokens on every rank, and runs the model
+    `decode_steps` times to generate.
     """
     text = config.get_text_config()
-    saved_per_block = max(tokens * text.hidden_size * SECONDS_SAVED_PER_ELEMENT, SECONDS_SAVED_ON_THE_HOST)
-    return updates * getattr(text, "num_hidden_layers", 0) * saved_per_block > SECONDS_TO_COMPILE
+    saved_per_update = max(tokens * text.hidden_size * SECONDS_SAVED_PER_ELEMENT, SECONDS_SAVED_ON_THE_HOST)
+    saved_per_block = updates * saved_per_update + decode_steps * SECONDS_SAVED_PER_DECODE_STEP
+    return getattr(text, "num_hidden_layers", 0) * saved_per_block > SECONDS_TO_COMPILE
 
 
 class Compiler:
-    """Holds one model's compiled functions: its blocks' forward, and its LM head's reduction of logits.
+    """Holds one model's compiled functions, such as its blocks' forward and its reduction of logits.
 
     Deep copies of the model share one `Compiler`.
     """
@@ -81,8 +86,8 @@ class Compiler:
             name_submodules(block)
         self.enabled = True
         self.trains = any(parameter.requires_grad for parameter in model.parameters())
-        self._block = _compile(original_forward, backend)
-        self._reduce_logits = _compile(reduce_logits, backend)
+        self.compile = cache(partial(_compile, backend=backend))  # returns a function's compiled version
+        self._block, self._reduce_logits = self.compile(original_forward), self.compile(reduce_logits)
         self._checks_head = checks_head
         self.head_failures: dict[Any, str | None] = {}  # for each checked setting of the head, why it failed
 
@@ -96,6 +101,10 @@ class Compiler:
         is_first = self.trains and args and torch.is_grad_enabled() and not args[0].requires_grad
         if is_first and any(parameter.requires_grad for parameter in block.parameters()):
             args = args[0].detach().requires_grad_(), *args[1:]
+        if ATTENTION_KEY in kwargs:
+            # The attention function runs outside the graph, which finds it in the block's context. Hiding its
+            # type from the compiler lets training and generation share the graph.
+            kwargs[ATTENTION_KEY] = True
         return self._block(block, *args, **kwargs)
 
     def reduce_logits(
@@ -137,6 +146,24 @@ class Compiler:
         for compiled, eager in zip(actual, expected):
             if eager is not None:
                 Difference.measure("result", compiled, eager, raw_logits.dtype).require_small()
+
+
+def call_compiled(compiler: Compiler | None, function: Callable[..., Tensor], *args: Any) -> Tensor:
+    """Return `function(*args)`, compiled if there is a `compiler`. The first argument must be a tensor.
+
+    If that tensor has a dimension of size 1, the call is eager, or torch.compile would compile again.
+    """
+    if not compiler or 1 in args[0].shape:
+        return function(*args)
+    # Detach the inputs, or torch.compile would recompile whenever they are views of a different tensor.
+    return compiler.compile(function)(*(x.detach() if isinstance(x, Tensor) else x for x in args))
+
+
+def keep_sizes_static(tensor: Tensor, *dims: int) -> None:
+    """In a function that is being compiled, make these sizes constants, which gives faster kernels."""
+    if torch.compiler.is_compiling():
+        for dim in dims:
+            torch._dynamo.mark_static(tensor, dim)
 
 
 class Difference(NamedTuple):

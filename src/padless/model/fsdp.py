@@ -9,7 +9,7 @@ import math
 import operator
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
 from typing import Generic, TypeVar, cast
@@ -34,6 +34,7 @@ from padless.model.blocks import (
     cast_multiplied_buffers,
     move_buffers,
     move_quantized_layers,
+    pin_experts_kernel,
     replace_parameters,
     transformer_blocks,
 )
@@ -78,8 +79,11 @@ class ParallelModel(ABC, Generic[S]):
         return unshard_tensor(tensor, self.ranks.device, self.dtype)
 
     @abstractmethod
-    def unsharded(self) -> AbstractContextManager[S]:
-        """Provide the model with all its weights on this rank, so that it can run without collectives."""
+    def unsharded(self, into: Mapping[str, Tensor] | None = None) -> AbstractContextManager[S]:
+        """Provide the model with all its weights on this rank, so that it can run without collectives.
+
+        `into` may have the parameters that an earlier call provided. The weights then keep their addresses.
+        """
 
     @abstractmethod
     def for_memory_trial(self, ballast: int) -> AbstractContextManager[S]:
@@ -125,7 +129,7 @@ class ReplicatedModel(ParallelModel[S]):
             torch._foreach_copy_([parameters[name] for name in self.masters], [*self.masters.values()])
 
     @contextmanager
-    def unsharded(self) -> Iterator[S]:
+    def unsharded(self, into: Mapping[str, Tensor] | None = None) -> Iterator[S]:
         yield self.module
 
     @contextmanager
@@ -207,14 +211,19 @@ class ShardedModel(ParallelModel[S]):
                 submodule.reshard()
 
     @contextmanager
-    def unsharded(self) -> Iterator[S]:
+    def unsharded(self, into: Mapping[str, Tensor] | None = None) -> Iterator[S]:
         """Provide a gathered copy without FSDP, on which each rank can generate independently.
 
         The copy is in the compute dtype. All ranks must call this.
         """
         self.ranks.barrier()  # a shard group's own timeout is too short for a late rank
         shards = dict(self.module.named_parameters())
-        with self._fill_skeleton(lambda name, _: self.unshard(shards[name])) as model:
+
+        def gather(name: str, _: Tensor) -> Tensor:
+            weight = self.unshard(shards[name])
+            return into[name].detach().copy_(weight) if into else weight
+
+        with self._fill_skeleton(gather) as model:
             yield model
 
     @contextmanager
@@ -236,6 +245,7 @@ class ShardedModel(ParallelModel[S]):
     def _fill_skeleton(self, make_weight: Callable[[str, nn.Parameter], Tensor]) -> Iterator[S]:
         """Provide a copy of the model without FSDP, whose weights are `make_weight(name, parameter)`."""
         replace_parameters(self._skeleton, make_weight)
+        self._skeleton.compiler = self.module.compiler
         if isinstance(self.module, Policy):  # its head's settings may have changed since the copy was made
             cast(Policy, self._skeleton).head = self.module.head
         try:
@@ -259,10 +269,11 @@ def unshard_tensor(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> 
 
 
 def _prepare_for_device(module: Scorer, device: torch.device, dtype: torch.dtype) -> None:
-    """Move the model's buffers and NF4 weights to the device. On a CPU, install the faster linear layers."""
+    """Move the model's buffers and NF4 weights to the device, and select the kernels that suit it."""
     move_buffers(module, device, dtype)
     cast_multiplied_buffers(module.model, dtype)
     move_quantized_layers(module, device, dtype)
+    pin_experts_kernel(module.model, device, dtype)
     if device.type == "cpu":
         install_cpu_linear(module)
 

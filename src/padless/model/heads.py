@@ -5,7 +5,7 @@ shapes below, P is the number of token positions at which the head is evaluated.
 """
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -53,7 +53,7 @@ class Scorer(nn.Module):
         self.model, self.attention = model, PORTABLE
         self.recurrence = FAST_KERNELS if intercept_recurrences(model) else None
         self.default_attention: str = model.config._attn_implementation
-        self.compiler: Compiler | None = None  # used by `forward`, and never for decoding
+        self.compiler: Compiler | None = None
 
     @property
     def is_compiled(self) -> bool:
@@ -64,13 +64,17 @@ class Scorer(nn.Module):
         self.attention, self.recurrence = checked.attention, checked.recurrence
 
     def forward(self, inputs: ModelInputs, store: PrefixStore | None = None, *output_fn: OutputFn) -> Tensor:
-        compiled = None
-        # torch.compile would build a separate graph for a single token, so such an input runs eagerly.
-        if self.compiler and self.is_compiled and inputs.input_ids.shape[1] > 1:
-            compiled = CompiledPass(self.compiler.block_forward, torch.is_grad_enabled())
-        with set_context_var(compiled_pass, compiled):
+        with self.compiled_blocks(inputs.input_ids.shape[1]):
             outputs = self.outputs(self.model_kwargs(inputs, store), inputs, *output_fn)
         return outputs.index_select(0, inputs.output_index)
+
+    def compiled_blocks(self, width: int) -> AbstractContextManager[None]:
+        """Return a context in which a compiled model runs its compiled blocks, on rows of `width` tokens."""
+        compiled = None
+        # torch.compile would build a separate graph for a single token, so such an input runs eagerly.
+        if self.compiler and self.is_compiled and width > 1:
+            compiled = CompiledPass(self.compiler.block_forward, torch.is_grad_enabled())
+        return set_context_var(compiled_pass, compiled)
 
     def outputs(self, kwargs: dict[str, Any], inputs: ModelInputs) -> Tensor:
         """Run the model and return fp32 `[len(inputs.logit_positions)]`, one value for each position."""
@@ -146,11 +150,16 @@ class Policy(Scorer):
 
     def logits(self, kwargs: dict[str, Any], positions: Tensor) -> Tensor:
         """Return the fp32 `[positions, vocab]` logits, before the temperature is applied."""
+        raw_logits, head = self.raw_logits(kwargs, positions)
+        return head.logits(raw_logits)
+
+    def raw_logits(self, kwargs: dict[str, Any], positions: Tensor) -> tuple[Tensor, FusedHead]:
+        """Return the LM head's `[positions, vocab]` output, and the scale and softcap that it still needs."""
         if self.head:
             linear = self.model.get_output_embeddings()
             hidden = self.hidden_states(kwargs, positions).to(linear.weight.dtype)  # Mamba's are fp32
-            return self.head.logits(linear(hidden))
-        return self._run(self.model, kwargs).logits.flatten(0, 1).index_select(0, positions).float()
+            return linear(hidden), self.head
+        return self._run(self.model, kwargs).logits.flatten(0, 1).index_select(0, positions), FusedHead()
 
     def reduce_logits(self, kwargs: dict[str, Any], positions: Tensor, logits_fn: LogitsFn) -> Tensor:
         """Return one fp32 value, such as a log-prob, for each token position in `positions`.

@@ -12,6 +12,8 @@ from padless.errors import UserError, first_line
 T = TypeVar("T")
 DEVICE_FILES = Path("/dev")
 
+_earlier_peaks: dict[torch.device, int] = {}  # the most bytes allocated before the latest `lap_peak_memory`
+
 
 def require_unix() -> None:
     if sys.platform == "win32":
@@ -63,6 +65,23 @@ def free_gpu_memory(device: torch.device) -> int:
     """Return the GPU's free memory in bytes, including what torch has reserved but not allocated."""
     idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + idle
+
+
+def peak_gpu_memory(device: torch.device) -> int:
+    """Return the most bytes that have been allocated on the GPU since `reset_peak_gpu_memory`."""
+    return max(_earlier_peaks.get(device, 0), torch.cuda.max_memory_allocated(device))
+
+
+def lap_peak_memory(device: torch.device) -> int:
+    """Return the most bytes allocated on the GPU since the previous call. `peak_gpu_memory` is unaffected."""
+    peak, _earlier_peaks[device] = torch.cuda.max_memory_allocated(device), peak_gpu_memory(device)
+    torch.cuda.reset_peak_memory_stats(device)
+    return peak
+
+
+def reset_peak_gpu_memory(device: torch.device) -> None:
+    _earlier_peaks.pop(device, None)
+    torch.cuda.reset_peak_memory_stats(device)
 
 
 def value_for_device(values: dict[str, T], device: torch.device) -> T:

@@ -171,7 +171,8 @@ class Job:
         sequences_per_update = train.batch_size * per_example / train.minibatches
         num_updates = self.num_steps * train.minibatches * train.update_epochs
         tokens_per_rank = float(sequences_per_update * mean_length / world_size)
-        return is_worth_compiling(self.model_config, num_updates, tokens_per_rank)
+        decode_steps = self.num_steps * self.max_new_tokens / 2 if self.generates_locally else 0
+        return is_worth_compiling(self.model_config, num_updates, tokens_per_rank, decode_steps)
 
     def estimate_memory(self, dtype: torch.dtype, world_size: int) -> MemoryEstimate:
         """Estimate what the run keeps on each GPU, from the model's config and the data's lengths."""

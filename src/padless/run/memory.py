@@ -17,7 +17,7 @@ from padless.config import RunConfig
 from padless.errors import UserError
 from padless.model.loading import compute_dtype
 from padless.model.memory_estimate import GIB, MemoryEstimate
-from padless.parallel.device import free_gpu_memory
+from padless.parallel.device import free_gpu_memory, reset_peak_gpu_memory
 from padless.parallel.ranks import Ranks
 from padless.run.job import Job
 
@@ -80,7 +80,7 @@ def reset_memory(device: torch.device) -> None:
     gc.collect()
     if device.type == "cuda":
         torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
+        reset_peak_gpu_memory(device)
     elif sys.platform == "linux":
         release_freed_pages()
         with suppress(OSError):

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from padless.checkpoints.save import checkpoint_tensors
 from padless.config import ModelConfig, TeacherConfig
 from padless.engines.local.engine import LocalEngine
-from padless.engines.local.select_decoder import DecoderChoice, enable_cuda_graphs, select_decoder
+from padless.engines.local.select_decoder import DecoderChoice, accelerate_decoder, select_decoder
 from padless.errors import UserError
 from padless.kernels.attention import set_attn_implementation
 from padless.layout.plan import Planner
@@ -109,7 +109,7 @@ class Models:
 
         self.decoder = self.fast_paths.decoder
         if self.decoder:
-            self.decoder = self._enable_cuda_graphs(self.decoder, self.fast_paths.probe)
+            self.decoder = self._accelerate_decoder(self.decoder, self.fast_paths.probe)
 
     def reference(self) -> Learner:
         """Return the starting model, frozen. Under LoRA it is the policy with its adapters off."""
@@ -348,11 +348,11 @@ class Models:
             probe = Probe(policy, self.ranks.device, self.job.max_length)
             probe.layers, probe.recurrent_layers = first_probe.layers, first_probe.recurrent_layers
             decoder = select_decoder(probe, self.checks, self.layout, self.dtype)
-        return self._enable_cuda_graphs(decoder, probe)
+        return self._accelerate_decoder(decoder, probe)
 
-    def _enable_cuda_graphs(self, decoder: DecoderChoice, probe: Probe) -> DecoderChoice:
+    def _accelerate_decoder(self, decoder: DecoderChoice, probe: Probe) -> DecoderChoice:
         with self._explain_out_of_memory():
-            return enable_cuda_graphs(decoder, probe, self.checks, self.policy.weights)
+            return accelerate_decoder(decoder, probe, self.checks, self.policy.weights)
 
     def _explain_out_of_memory(self) -> AbstractContextManager[None]:
         return self.gpu.explain_out_of_memory_while_loading() if self.gpu else nullcontext()

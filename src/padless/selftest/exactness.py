@@ -13,7 +13,7 @@ import torch
 from padless.batch import Batch, Sequence
 from padless.engines.interface import Request, Workload
 from padless.engines.local.checks import check_decode_attention
-from padless.engines.local.select_decoder import FLASH
+from padless.engines.local.select_decoder import COMPILED, FLASH
 from padless.kernels.attention import AttentionLayer, AttentionOptions, failure_reason
 from padless.kernels.fused_head import FusedHead
 from padless.kernels.kernel_checks import TOLERANCE, check_attention, check_head
@@ -50,7 +50,7 @@ DENSE_GRANITE = {"num_local_experts": 0, "shared_intermediate_size": 192}
 # to reject for it.
 MODELS: dict[str, tuple[dict[str, Any], set[str]]] = {
     "qwen3": ({"head_dim": 128, "tie_word_embeddings": True}, set()),
-    "mistral": ({"sliding_window": 100}, {FLASH}),
+    "mistral": ({"sliding_window": 100}, set()),
     "gemma2": (
         {"sliding_window": 100, "attn_logit_softcapping": 5.0, "final_logit_softcapping": 3.0},
         {VARLEN, CPU_FLASH, FLASH},
@@ -93,7 +93,7 @@ def kernel_checks(ranks: Ranks, dtype: torch.dtype) -> Section:
     if ranks.device.type == "cpu":
         yield CPU_FLASH, partial(run_check, check_attention, CPU_FLASH, plain)
     yield PORTABLE, partial(run_check, check_attention, PORTABLE, capped)
-    yield FLASH, partial(run_check, check_decode_attention, True, plain, flash=True)
+    yield FLASH, partial(run_check, check_decode_attention, True, windowed, flash=True)
     yield "decode attention by matmuls", partial(run_check, check_decode_attention, False, capped)
     yield "chunked head", partial(run_check, check_head, FusedHead())
     yield "chunked head, soft-capped", partial(run_check, check_head, FusedHead(scale=0.5, cap=3.0))
@@ -123,7 +123,7 @@ def layout_checks(ranks: Ranks, dtype: torch.dtype) -> Section:
 
 
 def compiled_checks(ranks: Ranks, dtype: torch.dtype) -> Section:
-    """For each model, yield checks of its gradients and of its log-probs under torch.compile."""
+    """For each model, yield checks of its gradients, log-probs and generation under torch.compile."""
     for name, settings in COMPILED_MODELS.items():
         model = random_model(name, **SMALL | settings)
         try_compile = cache(partial(_try_compile, model, ranks, dtype))
@@ -131,6 +131,7 @@ def compiled_checks(ranks: Ranks, dtype: torch.dtype) -> Section:
         reference = partial(reference_and_tolerance, _oracle_gradients, model, dtype)
         yield f"{name}, split sequences", partial(_check_compiled_gradients, prepare, reference)
         yield f"{name}, scoring", partial(_check_scoring_matches_training, prepare)
+        yield f"{name}, decoder", partial(_check_compiled_decoder, prepare, model)
 
 
 def _try_compile(model: Any, ranks: Ranks, dtype: torch.dtype) -> PreparedModel | str:
@@ -158,6 +159,12 @@ def _check_compiled_gradients(prepare: Prepare, reference: Reference) -> Measure
     if compiler and (reasons := list(filter(None, compiler.head_failures.values()))):
         raise CheckFailed(f"the compiled LM head failed its check against eager mode: {reasons[0]}")
     return measurements
+
+
+def _check_compiled_decoder(prepare: Prepare, model: Any) -> Measurements:
+    if reason := prepare().checks.refused.get(COMPILED):
+        raise CheckFailed(f"the start-up check rejected {COMPILED}: {reason}")
+    return _check_decoder(prepare, model)
 
 
 def _check_scoring_matches_training(prepare: Prepare) -> Measurements:

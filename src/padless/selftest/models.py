@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from padless.batch import Sequence, Tokens
 from padless.config import OptimizerConfig, RolloutConfig
 from padless.engines.interface import Engine, Request, Workload, derive_seed
 from padless.engines.local.engine import LocalEngine
-from padless.engines.local.select_decoder import DecoderChoice, enable_cuda_graphs
+from padless.engines.local.select_decoder import DecoderChoice, accelerate_decoder
 from padless.layout.inputs import Layout
 from padless.layout.plan import Planner
 from padless.learner import Learner
@@ -70,7 +71,10 @@ class PreparedModel:
         paths = select_fast_paths(policy, self.checks, dtype, MAX_POSITIONS, decodes=True, keep_logits=True)
         assert paths.decoder
         self.layout, self.weights = paths.layout, ReplicatedModel(policy, ranks, dtype)
-        self.decoder = enable_cuda_graphs(paths.decoder, paths.probe, self.checks, self.weights)
+        self._select_decoder = partial(
+            accelerate_decoder, paths.decoder, paths.probe, self.checks, self.weights
+        )
+        self.decoder = self._select_decoder()
         self.optimizer = Optimizer(self.weights, OptimizerConfig(lr=0.0, beta1=0.0), max_grad_norm=None)
 
     def compile(self) -> None:
@@ -82,6 +86,7 @@ class PreparedModel:
         except BaseException:
             module.compiler = None
             raise
+        self.decoder = self._select_decoder()
 
     def learner(self, planner: Planner) -> Learner:
         """Wrap the model in a `Learner` (which scores and trains it) whose updates change no weight.

@@ -15,7 +15,7 @@ from padless.batch import Batch, Sequence, Tokens
 from padless.config import RunConfig
 from padless.config.train import MicrobatchConfig
 from padless.engines.local.engine import LocalEngine
-from padless.engines.local.select_decoder import FLASH, GRAPHS, PLAIN_DECODERS
+from padless.engines.local.select_decoder import COMPILED, FLASH, GRAPHS, PLAIN_DECODERS
 from padless.layout.microbatch import LAYOUTS
 from padless.layout.plan import Planner
 from padless.losses import sft_loss, token_weights
@@ -49,6 +49,7 @@ def speed_checks(ranks: Ranks, dtype: torch.dtype) -> Section:
         yield "eager update vs cost model", lambda: benchmark().compare_with_cost_model()
         yield "compiling", lambda: benchmark().time_compiling()
         yield "compiled update vs cost model", lambda: benchmark().compare_with_cost_model()
+        yield "decoders, compiled", lambda: benchmark().time_decoders()
         yield "memory, compiled", lambda: benchmark().measure_memory()
 
 
@@ -112,13 +113,17 @@ class SpeedBenchmark:
     def time_decoders(self) -> Measurements:
         """Return generation's tokens per second with the decoding implementation that a run selects.
 
-        For comparison, generation is also timed with each optimisation (FlashAttention, CUDA graphs) turned
-        off in turn, and with the fallback decoder, which uses transformers' own KV cache on a padded batch.
-        The times include capturing CUDA graphs.
+        For comparison, generation is also timed with each optimisation, such as CUDA graphs,
+        turned off in turn, and with the fallback decoder, which uses transformers' own KV cache on a padded
+        batch. The times include capturing CUDA graphs.
         """
         rng, chosen = np.random.default_rng(0), self.model.decoder
         prompts = [random_tokens(rng, length) for length in rng.integers(50, 250, self.num_groups)]
-        disable: dict[str, dict[str, Any]] = {FLASH: {"flash": False}, GRAPHS: {"capture": None}}
+        disable: dict[str, dict[str, Any]] = {
+            FLASH: {"flash": False},
+            GRAPHS: {"capture": None},
+            COMPILED: {"compiled": False},
+        }
         decoders = {"chosen": chosen, "plain": PLAIN_DECODERS[0]} | {
             f"without {kernel}": chosen.using("", **disable[kernel]) for kernel in chosen.kernels
         }

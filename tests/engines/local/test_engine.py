@@ -12,7 +12,7 @@ import torch
 from padless.config import RolloutConfig
 from padless.engines.interface import Workload, derive_seed
 from padless.engines.local import fast_decoder, prefill, reordered_weights, scheduler
-from padless.engines.local.engine import sample_tokens
+from padless.engines.local.sampling import sample_tokens
 from padless.engines.local.select_decoder import FAST, PLAIN_DECODERS, DecoderChoice
 from padless.errors import Diverged
 from padless.kernels.cpu import matmul
@@ -139,13 +139,13 @@ def test_kv_blocks_are_allocated_on_demand_and_few_requests_get_a_small_kv_cache
         for request in build_requests(PROMPTS, 4, 4000):
             local_engine.add_request(request)
         finished = local_engine.step()
-        decoder = local_engine._session.decoder
+        decoder = local_engine._decoders.decoder
         assert len(finished) + len(decoder.scheduler.running) == 20
         assert len(decoder.scheduler.block_manager.blocks) == 20  # the others are untouched
     with (local_engine := replace(local_engine, cfg=RolloutConfig())).session(Workload(2, 30)):
         local_engine.add_request(*build_requests(PROMPTS[:1], 1, 10))
         local_engine.step()
-        assert local_engine._session.decoder.kv_cache.nbytes < 2**19
+        assert local_engine._decoders.decoder.kv_cache.nbytes < 2**19
 
 
 def test_logits_that_are_not_finite_stop_a_rollout_and_its_cache_is_freed():
@@ -154,7 +154,7 @@ def test_logits_that_are_not_finite_stop_a_rollout_and_its_cache_is_freed():
         local_engine.add_request(*build_requests(PROMPTS[:1], 1, 50))
         local_engine.step()
         assert not torch.is_inference_mode_enabled()
-        cache = weakref.ref(local_engine._session.decoder.kv_cache)
+        cache = weakref.ref(local_engine._decoders.decoder.kv_cache)
         local_engine.weights.module.model.model.norm.weight.data.fill_(torch.nan)
         with pytest.raises(Diverged):
             local_engine.step()
@@ -215,7 +215,9 @@ def test_sampled_token_frequencies_match_the_probabilities_over_a_large_vocabula
     across_keys = torch.tensor([derive_seed(i) for i in range(count)]), torch.zeros(count, dtype=torch.long)
     across_positions = torch.full((count,), derive_seed(0)), torch.arange(count)
     for keys, positions in (across_keys, across_positions):
-        drawn, _, _ = sample_tokens(logits.expand(count, -1), 0.5, keys, positions)
+        drawn = sample_tokens(logits.expand(count, -1), torch.full((count,), 0.5), keys, positions)[
+            :, 0
+        ].long()
         torch.testing.assert_close(drawn.bincount(minlength=700)[tokens] / count, chances, atol=0.015, rtol=0)
 
 

@@ -99,7 +99,7 @@ def test_recurrent_states_count_towards_the_cache_size_and_limit_the_batch_size(
         for request in build_requests([[5, 6, 7]], 200, 4):
             local_engine.add_request(request)
         local_engine.step()
-        decoder = local_engine._session.decoder
+        decoder = local_engine._decoders.decoder
         assert (
             2**17 < decoder.kv_cache.nbytes + decoder.state_cache.nbytes <= 2**18
             and decoder.state_cache.nbytes > 2**16

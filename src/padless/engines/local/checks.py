@@ -15,23 +15,26 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from padless.engines.interface import Request, Workload
-from padless.engines.local.block_manager import BlockManager, BlockTable
-from padless.engines.local.cuda_graphs import StepFn, capture_graph
-from padless.engines.local.decoder import Decoder
-from padless.engines.local.fast_decoder import default_block_size
-from padless.engines.local.kv_cache import KVCache
-from padless.engines.local.paged_attention import (
-    DecodeShape,
-    PagedAttention,
+from padless.engines.interface import Request, SamplingFilter, Workload
+from padless.engines.local.attention_metadata import (
+    AttentionShape,
+    LayerGroup,
     build_attention_metadata,
     build_tiers,
     list_block_reads,
     sort_blocks_by_ref_count,
 )
+from padless.engines.local.block_manager import BlockManager, BlockTable
+from padless.engines.local.cuda_graphs import StepFn, capture_graph
+from padless.engines.local.decoder import Decoder
+from padless.engines.local.fast_decoder import default_block_size
+from padless.engines.local.kv_cache import KVCache
+from padless.engines.local.paged_attention import PagedAttention
 from padless.engines.local.recurrent_state import StateCache, StepRecurrence
+from padless.engines.local.sampling import PLAIN_HEAD, Sampler
 from padless.kernels.attention import AttentionLayer, Unsupported
 from padless.kernels.kernel_checks import (
+    TOLERANCE,
     probe_layers,
     probe_sinks,
     random_tensors,
@@ -42,6 +45,7 @@ from padless.kernels.recurrent.checks import distinct_layers, probe_case
 from padless.kernels.recurrent.interception import PLAIN_TORCH
 from padless.kernels.recurrent.recurrences import RecurrentLayer, to_plain_torch
 from padless.layout.inputs import upload
+from padless.model.blocks import experts_kernel
 from padless.model.heads import Policy
 from padless.model.self_check import Probe
 
@@ -50,6 +54,8 @@ PROBE_ROWS = [(0, 531), (531, 0), (300, 290), (0, 7), (5, 1060)]
 # The value of the first dimension of every test query and key. It gives attention scores in the thousands, as
 # Qwen2's biases do, which reveals a kernel that keeps its scores in bf16.
 LARGE_FEATURE = 64.0
+# The first batch of the compiled decode step: its requests, and the bytes for their caches.
+FIRST_ROWS, FIRST_BUDGET = {"cpu": 16, "cuda": 256}, 2**28
 
 
 def check_decoder(probe: Probe, make: Callable[..., Decoder]) -> None:
@@ -72,24 +78,22 @@ def check_decode_attention(
     block_size, errors = default_block_size(device, flash), []
     block_manager, block_tables = _scattered_block_tables(block_size)
     rows, blocks = len(block_tables), sort_blocks_by_ref_count(block_tables)
-    tiers = () if flash else build_tiers(np.array([block.ref_count for block in blocks]))
-    shape = DecodeShape(rows, 0, tiers)
-    for indices in shape.tier_ranges:
-        block_manager.move_blocks(blocks[indices.start : indices.stop], indices)
-    reads = list_block_reads(block_tables, block_size, split_blocks=flash)
-    shape = shape._replace(width=reads.min_shape.width, segments=len(reads.rows) if flash else 0)
-    metadata = upload(build_attention_metadata(reads, shape, block_size), device)
-    positions = upload([block_table.length for block_table in block_tables], device)
+    tiers = build_tiers(np.array([block.ref_count for block in blocks]))
+    matmul_shape = AttentionShape.for_matmuls(rows, max(len(table.blocks) for table in block_tables), tiers)
+    lengths = np.array([block_table.length for block_table in block_tables])
 
     for layer in probe_layers(layers):
-        if flash and (layer.options.window or layer.options.softcap):
-            raise Unsupported(
-                "FlashAttention decoding supports neither a sliding window nor soft-capped scores"
-            )
-        if flash and layer.key_dim != layer.value_dim:
-            raise Unsupported("FlashAttention decoding needs keys and values of the same head size")
+        group = LayerGroup.for_layer(layer, flash, max_length=2**31)
+        if not group.flash:
+            for indices in matmul_shape.tier_ranges:
+                block_manager.move_blocks(blocks[indices.start : indices.stop], indices)
+        reads = list_block_reads(block_tables, block_size, split_blocks=group.flash)
+        if group.window:
+            reads = reads.within_window(group.window, lengths, steps=1)
+        shape = reads.flash_shape if group.flash else matmul_shape
+        metadata = upload(build_attention_metadata(reads, shape, block_size), device)
         like = torch.empty(0, device=device, dtype=dtype)
-        (cache,) = KVCache([layer], len(blocks), block_size, like, heads_last=flash).layers
+        (cache,) = KVCache([layer], len(blocks), block_size, like, [group.flash]).layers
         # The whole cache is filled with random values, so reading an unfilled slot gives a wrong result.
         query_shape = 1, layer.query_heads, rows, layer.key_dim
         query, keys, values = random_tensors(query_shape, cache.keys.shape, cache.values.shape)
@@ -110,7 +114,7 @@ def check_decode_attention(
             keys[last.index, :, count - 1] = values[last.index, :, count - 1] = 0
         cache.keys.copy_(keys)
         cache.values.copy_(values)
-        attend = PagedAttention(shape, metadata, positions)
+        attend = PagedAttention(shape, metadata, upload(lengths, device))
         new_keys, new_values = (torch.cat(states, dim=2).to(device, dtype) for states in zip(*new))
         attend.slot_mapping.write(cache, new_keys, new_values)
         options = options._replace(sinks=None if sinks is None else sinks.to(device))
@@ -137,41 +141,62 @@ def _scattered_block_tables(block_size: int) -> tuple[BlockManager, list[BlockTa
 
 def check_cuda_graphs(probe: Probe, policy: Policy, make: Callable[..., Decoder]) -> None:
     """Check that decoding under CUDA graphs gives the same logits as running the same steps eagerly."""
-    if any(type(part).__name__.endswith("Experts") for part in policy.modules()):
-        # A mixture of experts would pass this small test, but need gigabytes per layer in a real rollout.
-        raise Unsupported(
-            "in a CUDA graph, transformers' mixture-of-experts layers may copy an expert's weights for "
-            "each token"
-        )
-
-    def capture_checked(step: StepFn, inputs: Tensor, pool: Any) -> StepFn:
-        step(inputs)  # a first call may sync while it sets things up
-        with warnings.catch_warnings(action="ignore"):  # torch calls the mode a prototype
-            torch.cuda.set_sync_debug_mode("error")  # safely finds syncs that would break a capture
-        try:
-            step(inputs)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-        return capture_graph(step, inputs, pool)
-
-    replayed = _decode_probe(probe, policy, partial(make, capture=capture_checked))
-    stepped = _decode_probe(probe, policy, partial(make, capture=lambda step, *_: step))
+    if experts_kernel(policy.model) in ("auto", "batched_mm"):
+        # Such a model would pass this small test, but copy gigabytes of experts in each step of a rollout.
+        raise Unsupported("its experts have a kernel without host syncs only in bf16, on Hopper or Blackwell")
+    replayed = _decode_probe(probe, policy, partial(make, capture=capture_without_syncs), filters=True)
+    stepped = _decode_probe(probe, policy, partial(make, capture=lambda step, *_: step), filters=True)
     for (actual, *_), (expected, *_) in zip(replayed, stepped, strict=True):
         if not (actual - expected).norm() <= 0.01 * expected.norm():
             raise Unsupported("a CUDA graph's replay differs from the same decode step run eagerly")
 
 
-def _decode_probe(
-    probe: Probe, policy: Policy, make: Callable[..., Decoder]
-) -> Iterator[tuple[Tensor, list[int], list[int]]]:
-    """Feed the test sequences in `probe` through a `Decoder` token by token, without sampling.
+def capture_without_syncs(step: StepFn, inputs: Tensor, pool: Any) -> StepFn:
+    """Capture a CUDA graph as `capture_graph` does, but first raise if `step` syncs with the host."""
+    step(inputs)  # a first call may sync while it sets things up
+    with warnings.catch_warnings(action="ignore"):  # torch calls the mode a prototype
+        torch.cuda.set_sync_debug_mode("error")  # safely finds syncs that would break a capture
+    try:
+        step(inputs)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    return capture_graph(step, inputs, pool)
 
-    Yield each step's logits, and for each row of them the index of its sequence and its token position.
+
+def check_compiled_decoder(
+    probe: Probe, policy: Policy, make: Callable[..., Decoder], dtype: torch.dtype
+) -> None:
+    """Check that compiled decode steps give the logits of eager ones, and sample the same tokens."""
+    # Inductor tunes a kernel for the size that it sees first, so start with a batch of a realistic size.
+    prompt, rows = probe.ids[0].cpu().numpy().astype(np.int32), FIRST_ROWS[probe.device.type]
+    decoder = make(policy, Workload(rows, len(prompt) + 1, multi_turn=False), FIRST_BUDGET, compiled=True)
+    requests, _ = decoder.schedule(deque(Request(prompt, seed, 1, 1.0) for seed in range(rows)), frozenset())
+    decoder.step(probe.ids[0, -1].expand(len(requests)), 0)
+    del decoder
+
+    actual, expected = (
+        torch.cat([logits for logits, *_ in _decode_probe(probe, policy, partial(make, compiled=compiled))])
+        for compiled in (True, False)
+    )
+    # The median, since rounding sends a few tokens of a mixture of experts to other experts.
+    error = ((actual - expected).norm(dim=1) / expected.std(1) / expected.shape[1] ** 0.5).median()
+    if not error <= TOLERANCE[dtype]:
+        raise Unsupported(f"its logits differ from eager mode's by {error:.1%}")
+
+
+def _decode_probe(
+    probe: Probe, policy: Policy, make: Callable[..., Decoder], filters: bool = False
+) -> Iterator[tuple[Tensor, list[int], list[int]]]:
+    """Feed the test sequences in `probe` through a `Decoder` token by token, whatever it samples.
+
+    Yield each step's logits, and for each row of them the index of its sequence and its token position. Raise
+    if the decoder samples other tokens from those logits than eager code does. With `filters`, one of the
+    requests samples with top-k and top-p.
     """
     ids = probe.ids.cpu().numpy().astype(np.int32)
 
     def request(sequence: int, prompt: int, new: int) -> Request:
-        return Request(ids[sequence, :prompt], seed=sequence, max_new_tokens=new, temperature=1.0)
+        return Request(ids[sequence, :prompt], sequence, new, temperature=(1.0, 0.0, 0.7)[sequence])
 
     # Each request is (test sequence, prompt length, new tokens). Sequences 0 and 1 share their first six
     # tokens, so two prompts are identical, and two others diverge after a common prefix.
@@ -179,15 +204,19 @@ def _decode_probe(
     # The first request samples a stop token early, on a GPU between two host syncs. It is then continued by a
     # new request, as in a second chat turn.
     first, stop_ids = waiting[0], frozenset([int(ids[2, 4])])
+    if filters:
+        first.sampling_filter = SamplingFilter(top_k=20, top_p=0.9)
     decoder, unfinished = make(policy, Workload(5, 12), 2**40), 6
     while unfinished:
         rows, steps = decoder.schedule(waiting, stop_ids)
         sequences, starts = [row.seed for row in rows], [len(row.prompt) + len(row.ids) - 1 for row in rows]
         for step in range(steps):
             positions = [start + step for start in starts]
-            logits = decoder.logits(probe.ids[sequences, positions], step)
+            result = decoder.step(probe.ids[sequences, positions], step, with_logits=True)
+            sampled, logits = result[:, :3], result[:, 3:].float()
             live = [number for number, row in enumerate(rows) if not row.ended]
             if live:
+                _check_sampled(sampled[live], logits[live], [rows[number] for number in live])
                 yield logits[live], [sequences[n] for n in live], [positions[n] for n in live]
             for number in live:
                 token = int(ids[sequences[number], positions[number] + 1])
@@ -198,6 +227,14 @@ def _decode_probe(
         unfinished -= len(finished)
         if first in finished:
             waiting.append(request(2, 8, 2))
+
+
+def _check_sampled(sampled: Tensor, logits: Tensor, requests: list[Request]) -> None:
+    """Check a decode step's `[requests, 3]` tokens, log-probs and entropies against eager sampling."""
+    sampler, settings = Sampler.for_requests(requests)
+    expected = sampler(logits, PLAIN_HEAD, upload(settings, logits.device))
+    if not torch.allclose(sampled, expected, rtol=0, atol=1e-2, equal_nan=True):
+        raise Unsupported("it samples other tokens than eager code does from the same logits")
 
 
 def check_decode_recurrences(

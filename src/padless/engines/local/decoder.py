@@ -1,4 +1,4 @@
-"""`Decoder`, the interface through which the local engine gets next-token logits, and `PlainDecoder`.
+"""`Decoder`, the interface through which the local engine runs the model, and `PlainDecoder`.
 
 `PlainDecoder` implements it with transformers' own attention and cache, so it works with any model.
 """
@@ -15,30 +15,35 @@ from torch import Tensor
 
 from padless.batch import Batch, Sequence
 from padless.engines.interface import Request
+from padless.engines.local.sampling import PLAIN_HEAD, Sampler
 from padless.kernels.attention import set_attn_implementation
-from padless.layout.inputs import Layout
+from padless.layout.inputs import Layout, upload
 from padless.model.heads import Policy
 
 MAX_ROWS = 64  # in a batch of the plain decoder
 
 
 class Decoder(Protocol):
-    """Computes next-token logits for a changing batch of requests.
+    """Samples the next token for each of a changing batch of requests.
 
     It works in bursts: several decode steps in a row, with no GPU-to-host sync between them. For each burst,
-    call `schedule`, then `logits` for every step, then `update`.
+    call `schedule`, then `step` for every step, then `update`.
     """
 
     def schedule(self, waiting: deque[Request], stop_ids: frozenset[int]) -> tuple[list[Request], int]:
         """Choose the requests to decode next. Return them in batch order, and how many steps to decode.
 
         Requests are taken from `waiting`, and preempted ones are put back. Once a request has sampled one of
-        `stop_ids`, its later logits are ignored, but must be finite.
+        `stop_ids`, its later results are ignored, but must be finite.
         """
         ...
 
-    def logits(self, tokens: Tensor, step: int) -> Tensor:
-        """Return fp32 `[requests, vocabulary]` logits, given each request's latest token."""
+    def step(self, tokens: Tensor, step: int, with_logits: bool = False) -> Tensor:
+        """Run step number `step` of the burst on each request's latest token, and sample the next one.
+
+        Return float64 `[requests, 3]`: each token, its log-prob and the entropy of its distribution. The
+        start-up checks pass `with_logits`, which appends the logits as further columns.
+        """
         ...
 
     def update(self, finished: list[Request]) -> None:
@@ -76,7 +81,12 @@ class PlainDecoder:
         if remaining and finished:
             self._select(torch.tensor(remaining, device=self._device))
 
-    def logits(self, tokens: Tensor, step: int) -> Tensor:
+    def step(self, tokens: Tensor, step: int, with_logits: bool = False) -> Tensor:
+        logits, (sampler, settings) = self._logits(tokens), Sampler.for_requests(self._rows)
+        sampled = sampler(logits, PLAIN_HEAD, upload(settings, self._device))
+        return torch.cat([sampled, logits], dim=1) if with_logits else sampled
+
+    def _logits(self, tokens: Tensor) -> Tensor:
         if self._rows[0].ids:
             self._ids = torch.cat([self._ids, tokens[:, None]], dim=1)
             self._mask = F.pad(self._mask, (0, 1), value=1)

@@ -1,8 +1,9 @@
-"""`FastDecoder`, which computes next-token logits with continuous batching and prefix caching."""
+"""`FastDecoder`, which samples tokens with continuous batching and prefix caching."""
 
 from collections import deque
 from collections.abc import Mapping
-from functools import partial
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,18 +11,19 @@ import torch
 from torch import Tensor
 
 from padless.engines.interface import Request, Workload
-from padless.engines.local.block_manager import BlockManager, BlockTable
-from padless.engines.local.cuda_graphs import CaptureFn, CudaGraphRunner
-from padless.engines.local.kv_cache import KVCache, kv_elements_per_token
-from padless.engines.local.paged_attention import (
-    SEGMENT_ROWS,
-    DecodeShape,
-    PagedAttention,
+from padless.engines.local.attention_metadata import (
+    AttentionShape,
+    IntArray,
+    LayerGroup,
     build_attention_metadata,
     build_tiers,
     list_block_reads,
     sort_blocks_by_ref_count,
 )
+from padless.engines.local.block_manager import BlockManager, BlockTable
+from padless.engines.local.cuda_graphs import CaptureFn, CudaGraphRunner, StepSpec
+from padless.engines.local.kv_cache import KVCache, kv_elements_per_token
+from padless.engines.local.paged_attention import PagedAttention
 from padless.engines.local.prefill import PrefillAttention, PrefillChunk, split_into_passes
 from padless.engines.local.recurrent_state import (
     StateCache,
@@ -32,6 +34,7 @@ from padless.engines.local.recurrent_state import (
     split_state_slots,
 )
 from padless.engines.local.reordered_weights import ReorderedWeights
+from padless.engines.local.sampling import Sampler
 from padless.engines.local.scheduler import Scheduler
 from padless.kernels.attention import AttentionLayer, AttentionOptions
 from padless.kernels.prefix_cache import StateKey
@@ -41,8 +44,9 @@ from padless.model.heads import Policy
 from padless.parallel.device import value_for_device
 
 MAX_ROWS = 1024  # bounds the [rows, vocabulary] logits
-MAX_FLASH_BLOCKS = 2**15  # FlashAttention's launch grid holds 65,535 segments
+MAX_FLASH_BLOCKS = 2**15  # each needs a segment, and FlashAttention's launch grid holds 65,535
 MERGED_TOKENS = 512  # a prefill this short costs little more than a read of the weights, so it joins a step
+GRAPH_BYTES_PER_LOGIT = 12  # an estimate of the memory that CUDA graphs hold for intermediate tensors
 GPU_BURST = 16  # decode steps between two syncs with the host
 BLOCK_SIZES = {"cpu": 64, "cuda": 16}  # for the matmul backend, which reads unfilled slots too
 FLASH_BLOCK_SIZE = 256  # FlashAttention reads only what is filled, and is faster on long segments
@@ -60,10 +64,11 @@ class PrefillPass(NamedTuple):
 
 
 class FastDecoder:
-    """Computes next-token logits with continuous batching, a paged KV cache and prefix caching.
+    """Samples tokens with continuous batching, a paged KV cache and prefix caching.
 
     `budget` is the bytes for the KV cache and the recurrent states. With `flash`, attention runs on
-    FlashAttention. With `capture`, decode steps run as CUDA graphs, on padded shapes that seldom change.
+    FlashAttention in the layers that it supports. With `capture`, decode steps run as CUDA graphs, on padded
+    shapes that seldom change. With `compiled`, they run through the policy's `Compiler`.
     """
 
     def __init__(
@@ -75,10 +80,14 @@ class FastDecoder:
         recurrent_layers: Mapping[StateKey, RecurrentLayer],
         flash: bool = False,
         capture: CaptureFn | None = None,
+        compiled: bool = False,
         block_size: int | None = None,
     ) -> None:
         like = policy.model.get_input_embeddings().weight
-        self.policy, self.workload, self._device, self._flash = policy, workload, like.device, flash
+        self.policy, self.workload, self._device = policy, workload, like.device
+        self._compiler = policy.compiler if compiled else None
+        self._layer_groups = [LayerGroup.for_layer(x, flash, workload.max_length) for x in attention_layers]
+        self._groups = list(dict.fromkeys(self._layer_groups)) or [LayerGroup(flash)]
         self._max_rows = min(workload.max_requests, MAX_ROWS)
         self._burst = 1 if like.is_cpu else GPU_BURST
         self._block_size = block_size or default_block_size(like.device, flash)
@@ -97,17 +106,19 @@ class FastDecoder:
         if flash:
             num_blocks = min(num_blocks, MAX_FLASH_BLOCKS)
         self._num_blocks = max(blocks_per_request, num_blocks)
-        self.kv_cache = KVCache(attention_layers, self._num_blocks, self._block_size, like, heads_last=flash)
+        on_flash = [group.flash for group in self._layer_groups]
+        self.kv_cache = KVCache(attention_layers, self._num_blocks, self._block_size, like, on_flash)
         self.nbytes = self.kv_cache.nbytes + (self.state_cache.nbytes if self.state_cache else 0)
         self._spare_bytes = budget - self.kv_cache.nbytes
-        self.graphs = None
+        self.graphs, self.graph_bytes = None, GRAPH_BYTES_PER_LOGIT * self._max_rows * len(like)
         if capture:
             hybrid = bool(recurrent_layers)
             self.graphs = CudaGraphRunner(capture, self._max_rows, self._num_blocks, self._block_size, hybrid)
 
         # `schedule` sets these for the decode steps that follow it.
-        self._shape, self._chunks = DecodeShape(0, 0), list[PrefillChunk]()
-        self._metadata = self._positions = self._active = self._stop_tokens = torch.empty(0)
+        self._spec, self._chunks = StepSpec((), Sampler()), list[PrefillChunk]()
+        self._inputs = self._stop_tokens = torch.empty(0)
+        self._input_sizes: list[int] = []
         self._stop_ids = frozenset[int]()
         self.reset()
 
@@ -129,47 +140,62 @@ class FastDecoder:
             for source, target in state_manager.take_copies():
                 self.state_cache.copy(source, target)
             self._stop_ids, self._stop_tokens = stop_ids, upload(list(stop_ids), self._device)
-        rows = self.scheduler.rows
-        block_tables = list(rows.values())
-        if self._flash:
-            reads = list_block_reads(block_tables, self._block_size, split_blocks=True)
-            self._shape = self._flash_shape(reads.min_shape)
-        else:
-            self._shape = self._arrange_tiers(block_tables)
-            reads = list_block_reads(block_tables, self._block_size, split_blocks=False)
-        self._metadata = upload(build_attention_metadata(reads, self._shape, self._block_size), self._device)
-        self._positions = upload([table.length for table in block_tables], self._device)
-        return list(rows), steps
+        requests, block_tables = list(self.scheduler.rows), list(self.scheduler.rows.values())
+        shapes, metadata = zip(*self._plan_attention(block_tables, steps))
+        sampler, settings = Sampler.for_requests(requests)
+        self._spec = StepSpec(shapes, sampler)
 
-    def logits(self, tokens: Tensor, step: int) -> Tensor:
-        if step == 0:
-            self._active = torch.ones_like(tokens)
-        elif self.state_cache:  # a row that ends in the middle of a burst keeps its state for the next turn
-            self._active = self._active * (tokens[:, None] != self._stop_tokens).all(1)
-        sources = torch.arange(len(tokens), device=self._device)
-        row_inputs = torch.stack([self._active, sources, tokens, self._positions + step])  # [4, rows]
-        if padding := self._shape.rows - len(tokens):
-            row_inputs = torch.cat([row_inputs, row_inputs[:, :1].expand(-1, padding)], dim=1)
-        inputs = torch.cat([row_inputs.flatten(), self._metadata])  # one tensor, so a replay needs one copy
+        # One tensor holds all inputs, so that a CUDA graph's replay needs one copy. It starts with a table of
+        # `[4 + settings, rows]`, in which a padding row repeats the first request.
+        sources = np.pad(np.arange(len(requests)), (0, self._spec.rows - len(requests)))
+        positions = np.array([table.length for table in block_tables])[sources]
+        active, tokens = np.ones_like(sources), np.zeros_like(sources)
+        by_row = np.stack([active, sources, tokens, positions, *settings[:, sources]])
+        self._input_sizes = [by_row.size, *map(len, metadata)]
+        self._inputs = upload(np.concatenate([by_row.flatten(), *metadata]), self._device)
+        return requests, steps
+
+    def step(self, tokens: Tensor, step: int, with_logits: bool = False) -> Tensor:
+        spec = self._spec._replace(with_logits=with_logits)
+        by_row = self._inputs[: self._input_sizes[0]].view(-1, spec.rows)
+        active, sources, row_tokens, *_ = by_row
+        torch.index_select(tokens, 0, sources, out=row_tokens)
+        if step > 0:
+            by_row[3:5] += 1  # the positions in the sequences, and in their completions
+            if self.state_cache:  # a row that ends in the middle of a burst keeps its state for the next turn
+                active *= (row_tokens[:, None] != self._stop_tokens).all(1)
         if merged := self._prefill():
-            return self._decode(self._shape, inputs, merged)[: len(tokens)]
+            return self._decode(spec, self._inputs, merged)[: len(tokens)]
         if self.graphs:
-            return self.graphs.replay(self._shape, partial(self._decode, self._shape), inputs)[: len(tokens)]
-        with self._reordered_weights.applied():
-            return self._decode(self._shape, inputs)
+            return self.graphs.replay(spec, partial(self._decode, spec), self._inputs)[: len(tokens)]
+        with nullcontext() if self._compiler else self._reordered_weights.applied():
+            return self._decode(spec, self._inputs)
 
     def update(self, finished: list[Request]) -> None:
         self.scheduler.update(finished, self._stop_ids)
 
-    def _flash_shape(self, min_shape: DecodeShape) -> DecodeShape:
-        shape = self.graphs.pad_for_flash(min_shape) if self.graphs else min_shape
-        # An upper bound on FlashAttention's varlen sequences: one for each block, one more for each request
-        # (it may split a shared block in two), and one more for every SEGMENT_ROWS readers of a block.
-        max_segments = self._num_blocks + shape.rows + shape.pairs // SEGMENT_ROWS
-        return shape._replace(segments=min(shape.pairs, max_segments))
+    def _plan_attention(
+        self, block_tables: list[BlockTable], steps: int
+    ) -> list[tuple[AttentionShape, IntArray]]:
+        """Return each layer group's shape and index tables for the next `steps` decode steps."""
+        shapes = {}
+        if LayerGroup(flash=False) in self._groups:  # first, since this moves blocks
+            number = self._groups.index(LayerGroup(flash=False))
+            shapes[number] = self._arrange_tiers(number, block_tables)
+        list_reads = cache(partial(list_block_reads, block_tables, self._block_size))
+        plans = []
+        for number, (flash, window) in enumerate(self._groups):
+            reads = list_reads(split_blocks=flash)
+            if window:
+                reads = reads.within_window(window, np.array([t.length for t in block_tables]), steps)
+            if flash:
+                shape = reads.flash_shape
+                shapes[number] = self.graphs.pad_for_flash(number, shape) if self.graphs else shape
+            plans.append((shapes[number], build_attention_metadata(reads, shapes[number], self._block_size)))
+        return plans
 
-    def _arrange_tiers(self, block_tables: list[BlockTable]) -> DecodeShape:
-        """Reorder the KV cache for matmul attention, and return the decode step's shape.
+    def _arrange_tiers(self, group: int, block_tables: list[BlockTable]) -> AttentionShape:
+        """Reorder the KV cache for matmul attention, and return the shape of layer group number `group`.
 
         Blocks that a similar number of requests read become adjacent, so that one batched matmul covers them.
         Most blocks are already in place from the previous step.
@@ -177,9 +203,10 @@ class FastDecoder:
         blocks = sort_blocks_by_ref_count(block_tables)
         readers = np.array([block.ref_count for block in blocks])
         width = max(len(table.blocks) for table in block_tables)
-        shape = DecodeShape(len(block_tables), width, build_tiers(readers))
+        shape = AttentionShape.for_matmuls(len(block_tables), width, build_tiers(readers))
         if self.graphs:
-            shape = self.graphs.pad_for_matmul(shape, readers, sum(len(block.tokens) for block in blocks))
+            filled = sum(len(block.tokens) for block in blocks)
+            shape = self.graphs.pad_for_matmul(group, shape, readers, filled)
         for indices in shape.tier_ranges:
             swaps = self.scheduler.block_manager.move_blocks(blocks[indices.start : indices.stop], indices)
             self.kv_cache.swap(swaps)
@@ -214,16 +241,21 @@ class FastDecoder:
 
         tokens, positions = prefill.tokens[None], prefill.positions[None]
         kwargs = self.policy.custom_attention_kwargs(tokens, positions, attend, recur)
-        self.policy.hidden_states(kwargs, prefill.tokens[:0])  # no output is wanted
+        with self._compiled_blocks(len(prefill.tokens)):
+            self.policy.hidden_states(kwargs, prefill.tokens[:0])  # no output is wanted
 
-    def _decode(self, shape: DecodeShape, inputs: Tensor, merged: PrefillPass | None = None) -> Tensor:
-        """Run one decode step, and return its logits, `[rows, vocabulary]`.
+    def _decode(self, spec: StepSpec, inputs: Tensor, merged: PrefillPass | None = None) -> Tensor:
+        """Run the model on one token of each row, and sample the next. Return what `Decoder.step` does.
 
         `merged` is a short prefill to run in the same forward pass. Its tokens follow the decode tokens.
         """
-        rows, layers = shape.rows, iter(self.kv_cache.layers)
-        active, sources, tokens, positions = inputs[: 4 * rows].view(4, rows)
-        paged = PagedAttention(shape, inputs[4 * rows :], positions)
+        rows, layers = spec.rows, zip(self.kv_cache.layers, self._layer_groups)
+        by_row, *metadata = inputs.split(self._input_sizes)
+        (active, sources, tokens, positions), settings = by_row.view(-1, rows).tensor_split([4])
+        by_group = {
+            group: PagedAttention(shape, tables, positions, self._compiler)
+            for group, shape, tables in zip(self._groups, spec.shapes, metadata)
+        }
         prefill = merged.attention if merged else None
         recur: RecurrenceFn | None = None
         if self.state_cache:
@@ -235,7 +267,8 @@ class FastDecoder:
                 recur = partial(_prefill_and_step, merged.recurrence, recur, rows)
 
         def attend(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-            layer = next(layers)
+            layer, group = next(layers)
+            paged = by_group[group]
             if not prefill:
                 paged.slot_mapping.write(layer, key, value)
                 return paged(query, layer, options)
@@ -248,7 +281,13 @@ class FastDecoder:
         if prefill:
             tokens, positions = torch.cat([tokens, prefill.tokens]), torch.cat([positions, prefill.positions])
         kwargs = self.policy.custom_attention_kwargs(tokens[None], positions[None], attend, recur)
-        return self.policy.logits(kwargs, torch.arange(rows, device=self._device))
+        with self._compiled_blocks(len(tokens)):
+            raw_logits, head = self.policy.raw_logits(kwargs, torch.arange(rows, device=self._device))
+        sampled = spec.sampler(raw_logits, head, settings, self._compiler)
+        return torch.cat([sampled, head.logits(raw_logits)], dim=1) if spec.with_logits else sampled
+
+    def _compiled_blocks(self, num_tokens: int) -> AbstractContextManager[None]:
+        return self.policy.compiled_blocks(num_tokens) if self._compiler else nullcontext()
 
 
 def _prefill_and_step(

@@ -27,7 +27,7 @@ class SlotMapping:
 
     def __init__(self, slots: Tensor) -> None:  # [tokens]
         self._slots = slots
-        self._vectors: dict[int, Tensor] = {}  # by the number of heads
+        self._vectors: dict[tuple[int, ...], Tensor] = {}  # by the layout of a layer's keys
 
     def write(self, layer: LayerKVCache, key: Tensor, value: Tensor) -> None:
         """Store the tokens' keys and values, `[1, kv heads, tokens, dim]` each, in a layer's cache."""
@@ -48,12 +48,12 @@ class SlotMapping:
     def _vector_indices(self, states: Tensor) -> Tensor:
         """Return `[tokens * kv heads]`: the tokens' rows in `key_vectors` and `value_vectors`."""
         _, heads, block_size, dim = states.shape
-        if heads not in self._vectors:
-            block_stride, head_stride, offset_stride, _ = (stride // dim for stride in states.stride())
+        block_stride, head_stride, offset_stride, _ = (stride // dim for stride in states.stride())
+        if (layout := (heads, head_stride)) not in self._vectors:
             firsts = self._slots // block_size * block_stride + self._slots % block_size * offset_stride
             head_offsets = torch.arange(heads, device=firsts.device) * head_stride
-            self._vectors[heads] = (firsts[:, None] + head_offsets).flatten()
-        return self._vectors[heads]
+            self._vectors[layout] = (firsts[:, None] + head_offsets).flatten()
+        return self._vectors[layout]
 
 
 class KVCache:
@@ -63,11 +63,11 @@ class KVCache:
     """
 
     def __init__(
-        self, specs: list[AttentionLayer], num_blocks: int, block_size: int, like: Tensor, heads_last: bool
+        self, specs: list[AttentionLayer], num_blocks: int, block_size: int, like: Tensor, flash: list[bool]
     ) -> None:
         """Allocate the cache with the device and dtype of `like`.
 
-        With `heads_last`, a token's heads are adjacent in memory, which is how FlashAttention reads them.
+        `flash` says which layers FlashAttention reads. In those, a token's heads are adjacent in memory.
         """
         self.device = like.device
         kv_shapes = _kv_shapes(specs)
@@ -79,16 +79,17 @@ class KVCache:
         }
         unused = {kv_shape: iter(stack.unbind()) for kv_shape, stack in stacks.items()}
 
-        def by_head(states: Tensor) -> Tensor:
+        def by_head(states: Tensor, heads_last: bool) -> Tensor:
             if heads_last:
                 return states.unflatten(1, (block_size, -1)).transpose(1, 2)
             return states.unflatten(1, (-1, block_size))
 
         self.layers: list[LayerKVCache] = []
-        for spec in specs:
+        for spec, heads_last in zip(specs, flash, strict=True):
             if spec.kv_source is None:
                 keys, values = (next(unused[kv_shape]) for kv_shape in _kv_shapes([spec]))
-                layer = LayerKVCache(by_head(keys), by_head(values), keys.flatten(0, 1), values.flatten(0, 1))
+                by_heads = by_head(keys, heads_last), by_head(values, heads_last)
+                layer = LayerKVCache(*by_heads, keys.flatten(0, 1), values.flatten(0, 1))
             else:
                 layer = self.layers[spec.kv_source]._replace(is_shared=True)
             self.layers.append(layer)

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from padless.engines.local.attention_metadata import IntArray
 from padless.engines.local.block_manager import BlockTable, KVCacheBlock
 from padless.engines.local.kv_cache import LayerKVCache, SlotMapping
-from padless.engines.local.paged_attention import IntArray
 from padless.kernels.attention import AttentionOptions
 from padless.kernels.segment_attention import SegmentAttention
 from padless.layout.inputs import upload

@@ -7,7 +7,10 @@ from typing import NamedTuple
 
 import torch
 
+from padless.engines.local.attention_metadata import why_not_flash
 from padless.engines.local.checks import (
+    capture_without_syncs,
+    check_compiled_decoder,
     check_cuda_graphs,
     check_decode_attention,
     check_decode_recurrences,
@@ -25,7 +28,7 @@ from padless.model.limits import depends_on_row_position
 from padless.model.select_kernels import PACKING, FastPathChecks
 from padless.model.self_check import Probe
 
-FAST, FLASH, GRAPHS = "fast decoder", "flash decoding", "CUDA graphs"
+FAST, FLASH, GRAPHS, COMPILED = "fast decoder", "flash decoding", "CUDA graphs", "compiled decoding"
 PROBE_BLOCK_SIZE = 4  # so that the probe's short sequences span several blocks
 
 
@@ -77,23 +80,28 @@ def select_decoder(probe: Probe, checks: FastPathChecks, layout: Layout, dtype: 
     raise UserError(f"Cannot generate with this model: {checks.refused[candidate.name]}.")
 
 
-def enable_cuda_graphs(
+def accelerate_decoder(
     decoder: DecoderChoice, probe: Probe, checks: FastPathChecks, weights: ParallelModel[Policy]
 ) -> DecoderChoice:
-    """Return `decoder` with CUDA graphs turned on if they match eager decoding, and otherwise unchanged.
+    """Return `decoder` with CUDA graphs and a compiled step turned on, if each matches eager decoding.
 
-    A graph holds tensor addresses, so the check needs the weights as they will run: on the GPU, and with any
-    adapters.
+    The step is compiled only if the policy is. A graph holds tensor addresses, so the checks need the weights
+    as they will run: on the GPU, and with any adapters.
     """
-    if decoder.name != FAST or probe.device.type != "cuda":
+    on_gpu, compiles = probe.device.type == "cuda", weights.module.is_compiled
+    if decoder.name != FAST or not (on_gpu or compiles):
         return decoder
-    with weights.unsharded() as policy, torch.inference_mode():
+    with weights.unsharded() as policy, torch.no_grad():
         make = partial(decoder.make, block_size=PROBE_BLOCK_SIZE)
-        passed = checks.passes(GRAPHS, check_cuda_graphs, probe, policy, make)
-    # Free the check's CUDA graph, which is in a reference cycle. If the garbage collector freed it during a
+        if on_gpu and checks.passes(GRAPHS, check_cuda_graphs, probe, policy, make):
+            decoder = decoder.using(GRAPHS, capture=capture_graph)
+            make = partial(make, capture=capture_without_syncs)
+        if compiles and checks.passes(COMPILED, check_compiled_decoder, probe, policy, make, weights.dtype):
+            decoder = decoder.using(COMPILED, compiled=True)
+    # Free the checks' CUDA graphs, which are in reference cycles. If the garbage collector freed one during a
     # later capture, that capture would fail.
     gc.collect()
-    return decoder.using(GRAPHS, capture=capture_graph) if passed else decoder
+    return decoder
 
 
 def _check_fast(probe: Probe, checks: FastPathChecks, fast: DecoderChoice, dtype: torch.dtype) -> None:
@@ -107,4 +115,7 @@ def _check_fast(probe: Probe, checks: FastPathChecks, fast: DecoderChoice, dtype
 def _check_flash(probe: Probe, dtype: torch.dtype) -> None:
     if dtype != torch.bfloat16:
         raise Unsupported("it needs bf16")
+    reasons = [why_not_flash(layer) for layer in probe.layers]
+    if all(reasons):
+        raise Unsupported(reasons[0] if reasons else "the model has no attention layer")
     check_decode_attention(True, probe.layers, probe.device, dtype)
