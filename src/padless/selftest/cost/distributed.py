@@ -72,6 +72,9 @@ class MetaDeviceModule:
     def is_available(self) -> bool:
         return True
 
+    def device_count(self) -> int:
+        return 1
+
     def current_device(self) -> int:
         return 0
 

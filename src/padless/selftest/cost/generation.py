@@ -257,9 +257,9 @@ class GenerationCounter(WorkCounter):
         was_idle, num_entries = self._idle_since is not None, len(self._trace)
         self._end_idle()  # the time to count an operator is not the engine's
         result = super().__torch_dispatch__(op, types, args, kwargs)
-        if self._attention_calls is not None and op._opname == "_flash_attention_forward":
-            if len(self._trace) > num_entries:
-                self._attention_calls.append((op, named_arguments(op, args, kwargs or {}), result))
-        if was_idle or any(isinstance(entry, Sync) for _, entry in self._trace[num_entries:]):
+        added = [entry for _, entry in self._trace[num_entries:]]
+        if added and self._attention_calls is not None and op._opname == "_flash_attention_forward":
+            self._attention_calls.append((op, named_arguments(op, args, kwargs or {}), result))
+        if was_idle or any(isinstance(entry, Sync) for entry in added):
             self._idle_since = time.thread_time()
         return result
