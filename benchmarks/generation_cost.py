@@ -9,7 +9,7 @@ import torch
 from gpu_cases import STOP_IDS, Case, Result, narrow_twin, scripted_requests
 
 from padless.batch import Batch
-from padless.engines.local.select_decoder import GRAPHS, DecoderChoice
+from padless.engines.local.select_decoder import COMPILED, GRAPHS, DecoderChoice
 from padless.model.limits import attention_windows
 from padless.model.memory_estimate import GIB, attention_width
 from padless.parallel.ranks import Ranks
@@ -32,7 +32,10 @@ def select_decoder_on_h100(config: Any) -> tuple[DecoderChoice, dict[str, str]]:
     return prepared.decoder, prepared.checks.refused
 
 
-def counted(decoder: DecoderChoice, counter: GenerationCounter) -> DecoderChoice:
+def counted(decoder: DecoderChoice, counter: GenerationCounter, compiles: bool) -> DecoderChoice:
+    """Return `decoder` with its CUDA graphs going to `counter`, and compiled if the run compiles."""
+    if compiles:
+        decoder = decoder.using(COMPILED, compiled=True)
     return decoder.using("", capture=counter.capture) if GRAPHS in decoder.kernels else decoder
 
 
@@ -68,8 +71,10 @@ def count_decode_step(case: Case, batch: Batch, backend: CountingBackend | None,
     counter = GenerationCounter()
     counter.skips_prefill = True
     with meta_ranks() as ranks:
-        weights = H100Run(case.cfg, case.model_config, ranks, backend=backend).frozen().weights
-        engine = build_engine(weights, counted(decoder, counter), STOP_IDS, cache_gib=H100_MEMORY / GIB)
+        weights = H100Run(case.cfg, case.model_config, ranks, backend=backend).policy().weights
+        engine = build_engine(
+            weights, counted(decoder, counter, bool(backend)), STOP_IDS, cache_gib=H100_MEMORY / GIB
+        )
         with counter.watching(used_bytes=0), engine.session(workload):
             for request in requests:
                 engine.add_request(request)
@@ -123,7 +128,7 @@ def count_rank(
     counter, (requests, workload) = GenerationCounter(), scripted_requests(case, batch, rank)
     with meta_ranks(rank, case.ranks) as ranks:
         run = H100Run(case.cfg, case.model_config, ranks, backend=backend)
-        engine = build_engine(run.policy().weights, counted(decoder, counter), STOP_IDS)
+        engine = build_engine(run.policy().weights, counted(decoder, counter, bool(backend)), STOP_IDS)
         with counter.watching(run.bytes_while_generating), engine.session(workload):
             for request in requests:
                 engine.add_request(request)

@@ -7,6 +7,7 @@ launches, memory traffic and FLOPs are counted. On a GPU the model is timed.
 import copy
 from dataclasses import dataclass, field, replace
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from transformers import AutoModelForCausalLM
@@ -19,6 +20,7 @@ from padless.layout.inputs import Layout
 from padless.layout.plan import Planner
 from padless.learner import Learner
 from padless.model.activation_checkpoint import apply_activation_checkpointing
+from padless.model.blocks import pin_experts_kernel
 from padless.model.compile import Compiler
 from padless.model.fsdp import ParallelModel, ReplicatedModel, ShardedModel
 from padless.model.heads import Policy
@@ -88,6 +90,8 @@ class H100Run:
     def _build_policy(self, config: Any) -> Policy:
         with self.ranks.device:
             model = AutoModelForCausalLM.from_config(copy.deepcopy(config)).eval()
+        with patch.object(torch.cuda, "get_device_capability", lambda _: (9, 0)):
+            pin_experts_kernel(model, torch.device("cuda"), torch.bfloat16)
         head = FusedHead.from_config(config.get_text_config())
         policy = Policy(model, replace(head, keeps_all_chunks=not self.cfg.train.gradient_checkpointing))
         policy.attention, policy.recurrence = VARLEN, policy.recurrence and PLAIN_TORCH
