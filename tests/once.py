@@ -13,9 +13,9 @@ ATTENTION_CHECKS = {select_kernels: "check_attention", decoder_choice: "check_de
 passed = set()
 
 
-def check_key(check, kernel, layers, device, dtype):
+def check_key(check, kernel, layers, device, dtype, *options):
     card = torch.cuda.get_device_capability(device) if device.type == "cuda" else None
-    return check, kernel, tuple(probe_layers(layers)), card, dtype
+    return check, kernel, tuple(probe_layers(layers)), card, dtype, options
 
 
 def attention_checked_once():

@@ -13,7 +13,7 @@ from padless.engines.local.checks import check_decode_attention
 from padless.engines.local.cuda_graphs import capture_graph
 from padless.engines.local.fast_decoder import GPU_BURST
 from padless.engines.local.prefill import split_into_passes
-from padless.engines.local.select_decoder import FAST, FLASH, GRAPHS
+from padless.engines.local.select_decoder import FAST, FLASH, GRAPHS, SPLIT_KV
 from padless.kernels.attention import AttentionLayer, AttentionOptions, Unsupported
 from padless.selftest import oracle
 from padless.selftest.models import build_requests, request_to_sequence, run_requests
@@ -45,9 +45,9 @@ def gap(logprobs, model, batch):
 @pytest.mark.parametrize(
     ("name", "dtype", "kernels"),
     [
-        ("qwen3", BF16, (FLASH, GRAPHS)),
-        ("gpt2", BF16, (FLASH, GRAPHS)),
-        ("windowed", BF16, (FLASH, GRAPHS)),
+        ("qwen3", BF16, (FLASH, SPLIT_KV, GRAPHS)),
+        ("gpt2", BF16, (FLASH, SPLIT_KV, GRAPHS)),
+        ("windowed", BF16, (FLASH, SPLIT_KV, GRAPHS)),
         ("capped", BF16, (GRAPHS,)),
         ("llama", FP32, (GRAPHS,)),
     ],
@@ -175,7 +175,7 @@ def test_flash_decoding_is_disabled_if_it_reads_unfilled_kv_cache_slots(gpu, mon
 def test_a_model_that_syncs_with_the_cpu_decodes_without_cuda_graphs(gpu):
     model = tiny_model(rope_parameters={"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0})
     source, checks = engine_and_checks(model, dtype=BF16)
-    assert source.decoder.kernels == (FLASH,) and not gpu.calls["capture"]
+    assert source.decoder.kernels == (FLASH, SPLIT_KV) and not gpu.calls["capture"]
     assert "synchronizing" in checks.refused[GRAPHS]
     logprobs, batch = sampled(source)
     assert gap(logprobs, model, batch) < 0.05

@@ -9,7 +9,7 @@ from tests.recipes.lab import RECIPES, assert_same_run, card_counts, lines
 
 EVERY_LAYOUT = ["-m", f"padding={','.join(LAYOUTS)}", "train.max_steps=1"]
 DEFAULTS = ["train.precision=auto", "microbatch.max_tokens=null"]
-DECODER = ["fast decoder", "flash decoding", "CUDA graphs"]
+DECODER = ["fast decoder", "flash decoding", "split-KV kernel", "CUDA graphs"]
 
 
 def facts(run):

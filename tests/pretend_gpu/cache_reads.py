@@ -51,7 +51,7 @@ class CacheReads(TorchDispatchMode):
             cached = [tensor for tensor in tensors_in(args) if self._is_cached(tensor)]
             if cached and "flash_attention" in operator.name():
                 keys = kwargs["seqused_k"][args[3].diff() > 0]
-                self._read += int(keys.sum()) * sum(states[0].nbytes for states in cached)
+                self._read += int(keys.sum()) * sum(x.shape[-2:].numel() * x.itemsize for x in cached)
             elif not any(map(self._is_cached, tensors_in(result))):  # neither a view nor a write
                 self._read += sum(states.nbytes for states in cached)
         return result

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from itertools import pairwise
 
 import torch
+import torch.nn.functional as F
 
 ITEM_SIZE = 2
 
@@ -28,6 +29,8 @@ def installed(card):
 
 def forward(card, query, key, value, cu_seqlens_q, cu_seqlens_k, max_q, max_k, dropout, causal, _, **options):
     card.calls["flash forward"] += 1
+    if (block_table := options.pop("block_table", None)) is not None:
+        key, value, cu_seqlens_k = _gather_pages(key, value, block_table, cu_seqlens_q, options["seqused_k"])
     _check(card, query, key, value, cu_seqlens_q, cu_seqlens_k, used := options.pop("seqused_k", None))
     output = torch.full_like(query, torch.nan)  # what the kernel does not write is left as it was found
     logsumexp = torch.full((query.shape[1], len(query)), torch.nan)
@@ -57,6 +60,21 @@ def backward(card, gradient, query, key, value, output, logsumexp, *rest, **opti
         for result, part in zip(results[1:], grad_kv):
             result[keys] = part.unflatten(0, (key.shape[1], -1)).sum(1).transpose(0, 1)
     return tuple(results)
+
+
+def _gather_pages(key, value, block_table, cu_seqlens_q, used):
+    """Return the keys and values that the split-KV kernel reads through a block table, and their offsets."""
+    page, has_queries = key.shape[1], cu_seqlens_q.diff() > 0
+    assert page % 256 == 0, "Paged KV cache block size must be divisible by 256"
+    assert block_table.dtype == torch.int32 and block_table.stride(-1) == 1 and len(block_table) == len(used)
+    assert used[has_queries].all(), "the log-sum-exp of an empty sequence is written at a wrong address"
+    counts = used * has_queries
+    offsets = F.pad(counts.cumsum(0), (1, 0))
+    sequences = torch.repeat_interleave(counts.long())
+    positions = torch.arange(len(sequences)) - offsets[sequences]
+    pages = block_table[sequences, positions // page].long()
+    spare = (0, 0, 0, 0, 0, int(used.max()))  # for the lengths of sequences without queries
+    return *(F.pad(states[pages, positions % page], spare) for states in (key, value)), offsets.int()
 
 
 def _check(card, query, key, value, cu_seqlens_q, cu_seqlens_k, used=None):

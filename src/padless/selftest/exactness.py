@@ -13,7 +13,7 @@ import torch
 from padless.batch import Batch, Sequence
 from padless.engines.interface import Request, Workload
 from padless.engines.local.checks import check_decode_attention
-from padless.engines.local.select_decoder import COMPILED, FLASH
+from padless.engines.local.select_decoder import COMPILED, FLASH, SPLIT_KV, has_split_kv_kernel
 from padless.kernels.attention import AttentionLayer, AttentionOptions, failure_reason
 from padless.kernels.fused_head import FusedHead
 from padless.kernels.kernel_checks import TOLERANCE, check_attention, check_head
@@ -94,6 +94,9 @@ def kernel_checks(ranks: Ranks, dtype: torch.dtype) -> Section:
         yield CPU_FLASH, partial(run_check, check_attention, CPU_FLASH, plain)
     yield PORTABLE, partial(run_check, check_attention, PORTABLE, capped)
     yield FLASH, partial(run_check, check_decode_attention, True, windowed, flash=True)
+    if has_split_kv_kernel():
+        check_split_kv = partial(check_decode_attention, split_kv=True)
+        yield SPLIT_KV, partial(run_check, check_split_kv, True, windowed, flash=True)
     yield "decode attention by matmuls", partial(run_check, check_decode_attention, False, capped)
     yield "chunked head", partial(run_check, check_head, FusedHead())
     yield "chunked head, soft-capped", partial(run_check, check_head, FusedHead(scale=0.5, cap=3.0))

@@ -15,7 +15,7 @@ from padless.batch import Batch, Sequence, Tokens
 from padless.config import RunConfig
 from padless.config.train import MicrobatchConfig
 from padless.engines.local.engine import LocalEngine
-from padless.engines.local.select_decoder import COMPILED, FLASH, GRAPHS, PLAIN_DECODERS
+from padless.engines.local.select_decoder import COMPILED, FLASH, GRAPHS, PLAIN_DECODERS, SPLIT_KV
 from padless.layout.microbatch import LAYOUTS
 from padless.layout.plan import Planner
 from padless.losses import sft_loss, token_weights
@@ -121,6 +121,7 @@ class SpeedBenchmark:
         prompts = [random_tokens(rng, length) for length in rng.integers(50, 250, self.num_groups)]
         disable: dict[str, dict[str, Any]] = {
             FLASH: {"flash": False},
+            SPLIT_KV: {"split_kv": False},
             GRAPHS: {"capture": None},
             COMPILED: {"compiled": False},
         }

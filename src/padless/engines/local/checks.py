@@ -69,7 +69,11 @@ def check_decoder(probe: Probe, make: Callable[..., Decoder]) -> None:
 
 
 def check_decode_attention(
-    flash: bool, layers: Iterable[AttentionLayer], device: torch.device, dtype: torch.dtype
+    flash: bool,
+    layers: Iterable[AttentionLayer],
+    device: torch.device,
+    dtype: torch.dtype,
+    split_kv: bool = False,
 ) -> float:
     """Compare paged attention with reference attention, on random inputs for each kind of layer.
 
@@ -114,7 +118,7 @@ def check_decode_attention(
             keys[last.index, :, count - 1] = values[last.index, :, count - 1] = 0
         cache.keys.copy_(keys)
         cache.values.copy_(values)
-        attend = PagedAttention(shape, metadata, upload(lengths, device))
+        attend = PagedAttention(shape, metadata, upload(lengths, device), split_kv=split_kv)
         new_keys, new_values = (torch.cat(states, dim=2).to(device, dtype) for states in zip(*new))
         attend.slot_mapping.write(cache, new_keys, new_values)
         options = options._replace(sinks=None if sinks is None else sinks.to(device))

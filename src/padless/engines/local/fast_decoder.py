@@ -22,7 +22,7 @@ from padless.engines.local.attention_metadata import (
 )
 from padless.engines.local.block_manager import BlockManager, BlockTable
 from padless.engines.local.cuda_graphs import CaptureFn, CudaGraphRunner, StepSpec
-from padless.engines.local.kv_cache import KVCache, kv_elements_per_token
+from padless.engines.local.kv_cache import FLASH_PAGE, KVCache, kv_elements_per_token
 from padless.engines.local.paged_attention import PagedAttention
 from padless.engines.local.prefill import PrefillAttention, PrefillChunk, split_into_passes
 from padless.engines.local.recurrent_state import (
@@ -49,11 +49,11 @@ MERGED_TOKENS = 512  # a prefill this short costs little more than a read of the
 GRAPH_BYTES_PER_LOGIT = 12  # an estimate of the memory that CUDA graphs hold for intermediate tensors
 GPU_BURST = 16  # decode steps between two syncs with the host
 BLOCK_SIZES = {"cpu": 64, "cuda": 16}  # for the matmul backend, which reads unfilled slots too
-FLASH_BLOCK_SIZE = 256  # FlashAttention reads only what is filled, and is faster on long segments
 
 
 def default_block_size(device: torch.device, flash: bool) -> int:
-    return FLASH_BLOCK_SIZE if flash else value_for_device(BLOCK_SIZES, device)
+    # FlashAttention reads only what is filled, and is faster on long segments.
+    return FLASH_PAGE if flash else value_for_device(BLOCK_SIZES, device)
 
 
 class PrefillPass(NamedTuple):
@@ -67,8 +67,9 @@ class FastDecoder:
     """Samples tokens with continuous batching, a paged KV cache and prefix caching.
 
     `budget` is the bytes for the KV cache and the recurrent states. With `flash`, attention runs on
-    FlashAttention in the layers that it supports. With `capture`, decode steps run as CUDA graphs, on padded
-    shapes that seldom change. With `compiled`, they run through the policy's `Compiler`.
+    FlashAttention in the layers that it supports, and with `split_kv` on its split-KV kernel. With `capture`,
+    decode steps run as CUDA graphs, on padded shapes that seldom change. With `compiled`, they run through
+    the policy's `Compiler`.
     """
 
     def __init__(
@@ -79,13 +80,14 @@ class FastDecoder:
         attention_layers: list[AttentionLayer],
         recurrent_layers: Mapping[StateKey, RecurrentLayer],
         flash: bool = False,
+        split_kv: bool = False,
         capture: CaptureFn | None = None,
         compiled: bool = False,
         block_size: int | None = None,
     ) -> None:
         like = policy.model.get_input_embeddings().weight
         self.policy, self.workload, self._device = policy, workload, like.device
-        self._compiler = policy.compiler if compiled else None
+        self._compiler, self._split_kv = policy.compiler if compiled else None, split_kv
         self._layer_groups = [LayerGroup.for_layer(x, flash, workload.max_length) for x in attention_layers]
         self._groups = list(dict.fromkeys(self._layer_groups)) or [LayerGroup(flash)]
         self._max_rows = min(workload.max_requests, MAX_ROWS)
@@ -253,7 +255,7 @@ class FastDecoder:
         by_row, *metadata = inputs.split(self._input_sizes)
         (active, sources, tokens, positions), settings = by_row.view(-1, rows).tensor_split([4])
         by_group = {
-            group: PagedAttention(shape, tables, positions, self._compiler)
+            group: PagedAttention(shape, tables, positions, self._compiler, self._split_kv)
             for group, shape, tables in zip(self._groups, spec.shapes, metadata)
         }
         prefill = merged.attention if merged else None

@@ -9,6 +9,7 @@ from torch import Tensor
 from padless.kernels.attention import AttentionLayer
 from padless.layout.inputs import upload
 
+FLASH_PAGE = 256  # the smallest page that FlashAttention 2 takes with a block table, in tokens
 SWAP_BYTES = 2**26  # the most that `swap` moves at a time
 
 
@@ -70,6 +71,8 @@ class KVCache:
         `flash` says which layers FlashAttention reads. In those, a token's heads are adjacent in memory.
         """
         self.device = like.device
+        if any(flash):  # spare blocks, so that a whole page follows every slot that is used
+            num_blocks += -(-FLASH_PAGE // block_size)
         kv_shapes = _kv_shapes(specs)
         # Layers of the same shape share one tensor, [layers, blocks, ...], so that a single call moves a
         # block in all of them.

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from padless.engines.local.attention_metadata import SEGMENT_ROWS, AttentionShape
-from padless.engines.local.kv_cache import LayerKVCache, SlotMapping
+from padless.engines.local.kv_cache import FLASH_PAGE, LayerKVCache, SlotMapping
 from padless.kernels.attention import AttentionOptions
 from padless.model.compile import Compiler, call_compiled, keep_sizes_static
 
@@ -29,9 +29,11 @@ class PagedAttention:
         metadata: Tensor,
         positions: Tensor,  # [rows]
         compiler: Compiler | None = None,
+        split_kv: bool = False,  # whether FlashAttention runs its split-KV kernel
     ) -> None:
         size = 3 * shape.rows * shape.width
-        self.shape, self.backend_metadata, self.compiler = shape, metadata[size:], compiler
+        self.shape, self.backend_metadata = shape, metadata[size:]
+        self.compiler, self.split_kv = compiler, split_kv
         self.first_slots, starts, capacity = metadata[:size].view(3, shape.rows, shape.width)
         self.distances = positions[:, None] - starts  # from each block's first token to the query
         self.visible = (self.distances + 1).minimum(capacity).clamp(min=0)  # tokens in each block
@@ -123,8 +125,12 @@ class MatmulBackend:
 class FlashBackend:
     """Paged attention on FlashAttention's varlen kernel, which treats each KV-cache block as a sequence.
 
-    A request's results for its blocks are merged by their log-sum-exp. FlashAttention's own `block_table`
-    argument would read a shared block once for each request, and cannot skip the rest of a partly used one.
+    A request's results for its blocks are merged by their log-sum-exp. With a block table for each request,
+    FlashAttention would read a shared block once for each of them, and could not skip the end of a block.
+
+    FlashAttention 2 computes a tile of 128 queries even for a block with a single reader, which takes an H100
+    longer than reading the block. Its split-KV kernel has tiles of 64, and runs when there is a block table.
+    So with `split_kv`, every sequence gets a table of one page, in a view with a page starting at every slot.
     """
 
     def __init__(
@@ -134,11 +140,18 @@ class FlashBackend:
         self._scale, self._queries, self._compiler = options.scale, query_heads // heads, step.compiler
         pairs, entries, firsts = step.backend_metadata.split([rows * width, num_pairs, segments + 1])
 
-        first_slots, lengths = step.first_slots, step.visible
+        # A block with no visible key has one read anyway, and its result is ignored. For an empty sequence,
+        # the split-KV kernel would write the log-sum-exp to a wrong address.
+        first_slots, lengths, is_visible = step.first_slots, step.visible.clamp(min=1), step.visible > 0
         if options.window:  # the kernel starts to read each block at the window's edge
-            hidden = (step.distances + (1 - options.window)).clamp(min=0).minimum(lengths)
-            first_slots, lengths = first_slots + hidden, lengths - hidden
-        self._pairs = pairs.view(rows, width).where(lengths > 0, -1)
+            edges = step.distances + (1 - options.window)
+            skipped = edges.clamp(min=0).minimum(lengths - 1)
+            first_slots, lengths, is_visible = (
+                first_slots + skipped,
+                lengths - skipped,
+                is_visible & (edges < lengths),
+            )
+        self._pairs = pairs.view(rows, width).where(is_visible, -1)
 
         # `heads` counts KV heads, and `queries` the query heads that share each of them. FlashAttention gets
         # the queries in the order `[pairs, queries, heads]`.
@@ -148,15 +161,19 @@ class FlashBackend:
         leaders = entries[firsts.clamp(max=num_pairs - 1)]  # a padding segment has no queries
         self._starts = (firsts * self._queries).int(), first_slots.flatten()[leaders].int()
         self._lengths = lengths.flatten()[leaders[:-1]].int()
+        self._paging = {"block_table": self._starts[1][:-1, None]} if step.split_kv else {}
 
     def __call__(self, query: Tensor, layer: LayerKVCache, sinks: Tensor | None) -> Tensor:
         """Return the attention output for `query`. Both are `[rows * query heads, dim]`."""
         _, heads, block_size, dim = layer.keys.shape
+        # [slots, kv heads, dim]
+        states = [x.transpose(1, 2).flatten(0, 1) for x in (layer.keys, layer.values)]
+        if self._paging:  # [pages, FLASH_PAGE, kv heads, dim]
+            states = [x.unfold(0, FLASH_PAGE, 1).movedim(-1, 1) for x in states]
         # Call the operator behind `varlen_attn` directly, since torch 2.11's wrapper has no `seqused_k`.
         output, logsumexp, *_ = torch.ops.aten._flash_attention_forward(
             query.index_select(0, self._sources).view(-1, heads, dim),
-            layer.keys.transpose(1, 2).flatten(0, 1),  # [slots, kv heads, dim]
-            layer.values.transpose(1, 2).flatten(0, 1),
+            *states,
             *self._starts,
             SEGMENT_ROWS * self._queries,
             block_size,
@@ -165,6 +182,7 @@ class FlashBackend:
             return_debug_mask=False,
             scale=self._scale,
             seqused_k=self._lengths,
+            **self._paging,
         )
         by_pair = output.view(-1, self._queries, heads, dim), logsumexp.unflatten(1, (-1, self._queries))
         return call_compiled(self._compiler, _merge_blocks, self._pairs, *by_pair, sinks)
@@ -179,7 +197,6 @@ def _merge_blocks(pairs: Tensor, outputs: Tensor, logsumexp: Tensor, sinks: Tens
     keep_sizes_static(outputs, 1, 2, 3)
     indices = pairs.clamp(min=0)
     scores = logsumexp[:, indices].permute(1, 0, 3, 2).flatten(1, 2)  # [rows, query heads, width]
-    # For an empty block the kernel returns a log-sum-exp of +inf, so replace that with -inf.
     shares = _softmax(scores.where(pairs[:, None] >= 0, -torch.inf), sinks)
     by_row = outputs[indices].permute(0, 3, 2, 1, 4)  # [rows, kv heads, queries, width, dim]
     merged = (by_row * shares.view(*by_row.shape[:4], 1)).sum(3)

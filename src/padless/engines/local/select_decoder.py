@@ -1,11 +1,13 @@
 """Picks the fastest decoding implementation whose logits match the unmodified transformers model's."""
 
 import gc
+import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
 import torch
+from torch.nn.attention import current_flash_attention_impl, varlen
 
 from padless.engines.local.attention_metadata import why_not_flash
 from padless.engines.local.checks import (
@@ -29,6 +31,7 @@ from padless.model.select_kernels import PACKING, FastPathChecks
 from padless.model.self_check import Probe
 
 FAST, FLASH, GRAPHS, COMPILED = "fast decoder", "flash decoding", "CUDA graphs", "compiled decoding"
+SPLIT_KV = "split-KV kernel"
 PROBE_BLOCK_SIZE = 4  # so that the probe's short sequences span several blocks
 
 
@@ -69,7 +72,9 @@ def select_decoder(probe: Probe, checks: FastPathChecks, layout: Layout, dtype: 
     )
     if checks.passes(FAST, _check_fast, probe, checks, fast, dtype):
         if probe.device.type == "cuda" and checks.passes(FLASH, _check_flash, probe, dtype):
-            return fast.using(FLASH, flash=True)
+            fast = fast.using(FLASH, flash=True)
+            if has_split_kv_kernel() and checks.passes(SPLIT_KV, _check_flash, probe, dtype, True):
+                fast = fast.using(SPLIT_KV, split_kv=True)
         return fast
 
     can_pad = layout.pad_left and not depends_on_row_position(probe.policy.model.config)
@@ -78,6 +83,12 @@ def select_decoder(probe: Probe, checks: FastPathChecks, layout: Layout, dtype: 
         if checks.passes(candidate.name, check_decoder, probe, candidate.make):
             return candidate
     raise UserError(f"Cannot generate with this model: {checks.refused[candidate.name]}.")
+
+
+def has_split_kv_kernel() -> bool:
+    """Return whether FlashAttention 2 is in use, in a version of torch that can give it a block table."""
+    takes_block_table = "block_table" in inspect.signature(varlen.varlen_attn).parameters
+    return takes_block_table and not current_flash_attention_impl()
 
 
 def accelerate_decoder(
@@ -112,10 +123,10 @@ def _check_fast(probe: Probe, checks: FastPathChecks, fast: DecoderChoice, dtype
     check_decode_recurrences(probe.policy.recurrence, probe.recurrent_layers.values(), probe.device, dtype)
 
 
-def _check_flash(probe: Probe, dtype: torch.dtype) -> None:
+def _check_flash(probe: Probe, dtype: torch.dtype, split_kv: bool = False) -> None:
     if dtype != torch.bfloat16:
         raise Unsupported("it needs bf16")
     reasons = [why_not_flash(layer) for layer in probe.layers]
     if all(reasons):
         raise Unsupported(reasons[0] if reasons else "the model has no attention layer")
-    check_decode_attention(True, probe.layers, probe.device, dtype)
+    check_decode_attention(True, probe.layers, probe.device, dtype, split_kv)
