@@ -28,13 +28,13 @@ class EngineConfig:
         "auto",
         "folder",
         "nccl",
-        help="How new weights reach vLLM: through a shared `folder`, or over `nccl`. `auto` sends only the "
-        "LoRA adapter if vLLM can take it, and uses a folder otherwise.",
+        help="How new weights reach vLLM: through a shared `folder`, or over `nccl`. `auto` uses shared "
+        "memory where it can and a folder otherwise, and sends only the LoRA adapter if vLLM can take it.",
     )
     folder: str | None = setting(
         None,
         help="The folder where weights are written for vLLM, which must see it under the same path. null is "
-        "the run's folder.",
+        "shared memory or the run's folder, as `engine.transfer` decides.",
     )
     timeout: float = number(
         600.0,
@@ -42,7 +42,7 @@ class EngineConfig:
         help="The seconds to wait for an unreachable or silent vLLM server before the run fails.",
     )
     concurrency: int = number(
-        512, at_least=1, help="The most requests in flight on each rank, divided among the vLLM servers."
+        512, at_least=1, help="The most requests in flight on each rank, to all vLLM servers together."
     )
     max_logprob_gap: float | None = number(
         None,

@@ -186,10 +186,10 @@ def _describe_vllm(models: Models) -> str | None:
     if not models.vllm:
         return None
     engine = models.cfg.engine
-    text = f"vLLM at {', '.join(engine.urls)}; {models.vllm.transfer}"
+    text = f"vLLM at {', '.join(engine.urls)}"
     if engine.max_staleness:
         text += f"; up to {engine.max_staleness} {'step' if engine.max_staleness == 1 else 'steps'} ahead"
-    return text
+    return f"{text}\n{models.vllm.transfer}"
 
 
 def _describe_environments(rollouts: RolloutManager, trains: bool) -> str:

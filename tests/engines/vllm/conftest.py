@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from padless.engines.vllm import shared_memory
 from tests.engines.vllm.oracle import load
 from tests.engines.vllm.plain_client import PlainClient
 
@@ -36,6 +37,13 @@ def lora_server_url(server_url):
     if not PlainClient(server_url).loads_adapters():
         pytest.skip("needs --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1")
     return server_url
+
+
+@pytest.fixture
+def shm(tmp_path_factory, monkeypatch):
+    """An empty folder that stands in for /dev/shm."""
+    monkeypatch.setattr(shared_memory, "SHARED_MEMORY", folder := tmp_path_factory.mktemp("shm"))
+    return folder
 
 
 @pytest.fixture

@@ -16,7 +16,9 @@ from tests.engines.vllm.trainer import EXAMPLES, connected, replies
 
 
 @pytest.mark.parametrize(("rank", "transfer"), [(0, "auto"), (4, "auto"), (4, "folder")])
-def test_completions_come_from_the_weights_being_trained(request, served_model, tmp_path, rank, transfer):
+def test_completions_come_from_the_weights_being_trained(
+    request, served_model, tmp_path, shm, rank, transfer
+):
     as_adapter = bool(rank) and transfer == "auto"
     url = request.getfixturevalue("lora_server_url" if as_adapter else "server_url")
     with connected(url, served_model, tmp_path, rank, transfer=transfer) as client:
@@ -24,9 +26,11 @@ def test_completions_come_from_the_weights_being_trained(request, served_model, 
         for _ in range(3):  # the same prompts, so that a stale prefix cache would show
             client.assert_on_policy(rollout := client.generate())
             client.train()
-        assert len(list((tmp_path / "copies").iterdir())) == 2
+        on_disk, shared = list(tmp_path.glob("copies/*")), list(shm.glob("*/*"))
+        assert (len(on_disk), len(shared)) == ((2, 0) if transfer == "folder" else (0, 2))
+        assert ("through shared memory" in client.engine.transfer) == bool(shared)
     assert len({tuple(ids) for ids in replies(rollout)}) > len(EXAMPLES)
-    assert not list(tmp_path.iterdir())
+    assert not [*tmp_path.iterdir(), *shm.iterdir()]
 
 
 def test_a_completion_ends_with_the_token_that_completes_a_stop_string(server_url, served_model, tmp_path):

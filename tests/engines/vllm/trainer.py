@@ -57,14 +57,14 @@ class Client:
 
 
 @contextmanager
-def connected(url, folder, scratch, rank=0, stop=(), said=None, **settings):
+def connected(url, model_folder, scratch, rank=0, stop=(), said=None, **settings):
     cfg = RunConfig(
-        model=ModelConfig(str(folder)),
+        model=ModelConfig(str(model_folder)),
         lora=LoraConfig(rank),
         rollout=RolloutConfig(group_size=2, temperature=HEAT, max_new_tokens=4, stop=list(stop)),
         engine=EngineConfig("vllm", url, **{"timeout": 60} | settings),
     )
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(model_folder, dtype=torch.float32)
     if rank:
         add_lora(model, cfg.lora, seed=0)
     chat = load_chat_tokenizer(cfg.model, cfg.data)

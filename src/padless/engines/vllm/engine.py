@@ -26,9 +26,9 @@ from padless.engines.vllm.client import (
 )
 from padless.engines.vllm.lora import find_unservable_tensor, why_no_adapter
 from padless.engines.vllm.nccl import WeightBroadcaster
+from padless.engines.vllm.weight_folders import WeightFolders
 from padless.engines.vllm.weight_sync import (
     LOADING,
-    WeightFolders,
     WeightsNotLoaded,
     WeightSyncer,
     WeightUpdate,
@@ -48,17 +48,17 @@ MAX_GAPS = {torch.float32: 0.01, torch.bfloat16: 0.25}
 
 
 class VllmSampler:
-    """Sends one rank's requests to one server, at most `concurrency` at a time."""
+    """Sends one rank's requests to one server. `semaphore` limits the rank's requests to all servers."""
 
     def __init__(
         self,
         server: VllmClient,
         weight_version: WeightVersion,
         requirements: ServerRequirements,
-        concurrency: int,
+        semaphore: asyncio.Semaphore,
     ) -> None:
         self._server, self._weight_version = server, weight_version
-        self._semaphore, self._stall_detector = asyncio.Semaphore(concurrency), StallDetector(server)
+        self._semaphore, self._stall_detector = semaphore, StallDetector(server)
         self._options: dict[str, Any] = {
             "ignore_eos": True,  # the server's stop tokens may differ from the chat template's
             "stop_token_ids": requirements.stop_ids,
@@ -156,7 +156,7 @@ class VllmEngine:
 
     All ranks must call `connect`, `start` and `wait`. `score_probe` returns the trainer's log-probs of a
     short test text, which a server must reproduce after each weight update. `folder` is where weights are
-    written for the servers.
+    written for the servers, unless they go through shared memory.
     """
 
     def __init__(
@@ -172,7 +172,8 @@ class VllmEngine:
         self._requirements, self._score_probe, self._steps_done = requirements, score_probe, steps_done
         self.max_gap = cfg.engine.max_logprob_gap or MAX_GAPS[weights.dtype]
         self.sends_adapter, self.why_no_adapter = False, ""
-        self._sends_nothing = False
+        self._sends_nothing = self._has_synced = False
+        self._say: Callable[[str], None] = lambda message: None  # until `connect` ends
         self._run_id = self.ranks.gather(secrets.token_hex(6))[0]
         self._folders = WeightFolders(folder, self._run_id, weights, cfg)
         self._latest = WeightUpdate(-1, [])
@@ -194,7 +195,7 @@ class VllmEngine:
             return "it holds the model"
         if self._broadcaster:
             return "weights go over NCCL"
-        return f"weights go {'as an adapter' if self.sends_adapter else 'through a folder'}"
+        return f"{'the adapter goes' if self.sends_adapter else 'weights go'} through {self._folders}"
 
     def connect(self, can_hold_start: bool, say: Callable[[str], None]) -> None:
         """Reserve and check the servers, choose how to send them weights, and test that with perturbed ones.
@@ -220,6 +221,7 @@ class VllmEngine:
         self._sync_now()
         for syncer in self._syncers:
             self._background.start_service(syncer.follow(lambda: self._latest))
+        self._say = say
 
     def start(self, run_episodes: Callable[[SampleFn], Coroutine[Any, Any, T]]) -> Future[T]:
         self._publish_if_changed()
@@ -252,14 +254,15 @@ class VllmEngine:
 
     async def _open(self) -> None:
         engine, requirements = self.cfg.engine, self._requirements
-        self._session, concurrency = new_session(), math.ceil(engine.concurrency / len(engine.urls))
+        # One limit for all servers, since a rank's prompts may all go to the same one.
+        self._session, semaphore = new_session(), asyncio.Semaphore(engine.concurrency)
         # Over NCCL, a restarted server gets no weights while the trainer is busy. So only the time in which
         # the trainer waits for the servers counts towards `engine.timeout`.
         now = self._background.seconds_waited if self._broadcaster else time.monotonic
         for number, url in enumerate(engine.urls):
             server = VllmClient(url, self._session, engine.timeout, now)
             weight_version = WeightVersion(requirements.digest, f"{self._run_id}_{number}")
-            self._samplers.append(VllmSampler(server, weight_version, requirements, concurrency))
+            self._samplers.append(VllmSampler(server, weight_version, requirements, semaphore))
             if self.ranks.is_main:
                 self._syncers.append(WeightSyncer(server, weight_version, requirements, self.max_gap))
 
@@ -314,10 +317,29 @@ class VllmEngine:
         return ""
 
     def _sync_now(self, is_trial: bool = False) -> None:
-        """Send the current weights to every server, and wait until all have loaded them."""
-        self._publish()
-        update = replace(self._latest, is_trial=is_trial)
-        self._run(gather_or_cancel(*(syncer.sync(update) for syncer in self._syncers)))
+        """Send the current weights to every server, and wait until all have loaded them.
+
+        Only a load shows whether a server sees this process's shared memory, which one in another container,
+        behind a tunnel or of another user does not. So if the first load fails, the disk is tried too.
+        """
+
+        def sync() -> None:
+            self._publish()
+            update = replace(self._latest, is_trial=is_trial)
+            self._run(gather_or_cancel(*(syncer.sync(update) for syncer in self._syncers)))
+            self._has_synced = True
+
+        try:
+            sync()
+        except WeightsNotLoaded:
+            if self._has_synced or not self._folders.can_leave_shared_memory:
+                raise
+            self._folders.why_not_shared = "vLLM cannot read this process's shared memory"
+            try:
+                sync()
+            except WeightsNotLoaded:
+                self._folders.why_not_shared = ""  # the failure has another cause
+                raise
 
     def _publish_if_changed(self) -> None:
         if self._sent_refresh_count != self.weights.refresh_count:
@@ -339,7 +361,10 @@ class VllmEngine:
         elif self._broadcaster:
             self._latest = self._broadcaster.prepare_update(number, logprobs)
         else:
+            before = self.transfer
             self._latest = self._folders.write(number, logprobs, self.sends_adapter)
+            if self.transfer != before:
+                self._say(f"From now on, {self.transfer}.")
         self._sent_refresh_count = self.weights.refresh_count
         for syncer in self._syncers:
             self._background.call_soon(syncer.wake)

@@ -32,6 +32,18 @@ SHARD_BYTES = 2**30  # what the main rank holds in host memory, unless one tenso
 _served_checkpoints: WeakKeyDictionary[Any, "ServedCheckpoint"] = WeakKeyDictionary()
 
 
+class WriteFailed(UserError):
+    """The weights could not be written to a folder. All ranks raise it."""
+
+    def __init__(self, folder: Path, reason: str) -> None:
+        super().__init__(folder, reason)
+        self.folder, self.reason = folder, reason.rstrip(".")
+
+    def __str__(self) -> str:
+        problem = f"Cannot write the weights for vLLM to {self.folder}: {self.reason}"
+        return f"{problem}. Make room there, or set engine.folder."
+
+
 @dataclass(frozen=True)
 class ServedCheckpoint:
     """The base checkpoint that a server has loaded, and how the live model's tensor names map onto it."""
@@ -40,6 +52,7 @@ class ServedCheckpoint:
     text_part: TextPart | None
     keys: WeightKeys
     why_no_reload: str | None
+    num_parameters: int
 
     @classmethod
     def for_model(cls, model: Any, source: ModelConfig) -> "ServedCheckpoint":
@@ -49,9 +62,10 @@ class ServedCheckpoint:
         """
         if model not in _served_checkpoints:
             base, config = adapter_stack(source)[0], load_config(source)
-            keys = WeightKeys(build_meta_model(source, config), read_tensor_infos(base))
+            plain = build_meta_model(source, config)
+            keys, text_part = WeightKeys(plain, read_tensor_infos(base)), TextPart.find(model, config)
             why_no_reload = _why_no_reload(model, source, config)
-            _served_checkpoints[model] = cls(base, TextPart.find(model, config), keys, why_no_reload)
+            _served_checkpoints[model] = cls(base, text_part, keys, why_no_reload, plain.num_parameters())
         return _served_checkpoints[model]
 
 
@@ -105,6 +119,13 @@ def stream_weights(weights: ParallelModel[Policy], source: ModelConfig) -> Named
         else:
             for part in (part for tensor in group for part in tensor.parts):
                 _unshard(weights, part)
+
+
+def export_bytes(weights: ParallelModel[Policy], source: ModelConfig, as_adapter: bool) -> int:
+    """Return the bytes of the parameters that `write_adapter` or `write_weights` writes."""
+    if as_adapter:
+        return sum(master.numel() for master in weights.masters.values()) * weights.dtype.itemsize
+    return ServedCheckpoint.for_model(weights.module.model, source).num_parameters * weights.dtype.itemsize
 
 
 def write_weights(weights: ParallelModel[Policy], source: ModelConfig, folder: Path) -> None:
@@ -187,10 +208,7 @@ def _write_on_main(
                     file.unlink()
     deque(stream, maxlen=0)  # finish iterating, because every gather needs every rank
     if failure := weights.ranks.gather(failure)[0]:
-        raise UserError(
-            f"Cannot write the weights for vLLM to {folder}: {failure.rstrip('.')}. "
-            "Make room there, or set engine.folder."
-        )
+        raise WriteFailed(folder, failure)
 
 
 def _write_shards(stream: NamedTensors, folder: Path) -> None:

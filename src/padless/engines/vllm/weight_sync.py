@@ -6,7 +6,6 @@ with every token that it samples, which tells the run whose weights produced the
 
 import asyncio
 import re
-import shutil
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -14,13 +13,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NoReturn, TypeVar
 
-from padless.config import RunConfig
 from padless.engines.vllm.checks import ProbeLogprobs, ServerRequirements, check_server, score_probe
 from padless.engines.vllm.client import RequestRefused, ServerUnavailable, StallDetector, VllmClient
-from padless.engines.vllm.weight_export import write_adapter, write_weights
 from padless.errors import UserError
-from padless.model.fsdp import ParallelModel
-from padless.model.heads import Policy
 
 T = TypeVar("T")
 LOADING = -1  # the version number while a server has no usable weights of this run
@@ -131,43 +126,6 @@ class WeightUpdate:
     adapter: Path | None = None
     send: Callable[[VllmClient], Awaitable[None]] | None = None  # transfers the weights, in place of a folder
     is_trial: bool = False  # whether the weights are perturbed, to test that the server follows
-
-
-class WeightFolders:
-    """Writes and removes the folders from which servers load weights or adapters.
-
-    The latest stays on disk, so that a restarted server can reload it without interrupting training.
-    """
-
-    def __init__(self, root: Path, run: str, weights: ParallelModel[Policy], cfg: RunConfig) -> None:
-        self._root, self._run, self._weights, self._cfg = root, run, weights, cfg
-        self._folders: dict[int, Path] = {}
-        self.base: Path | None = None  # the full weights that the adapters apply to, if they were written
-        self.remove_all()  # a killed run may have left some
-
-    def write(self, number: int, logprobs: list[float], as_adapter: bool) -> WeightUpdate:
-        """Write the current weights, or only the adapter, as version `number`. All ranks must call it.
-
-        No path is used twice, because vLLM's prefix cache identifies an adapter by its path.
-        """
-        folder = self._folders[number] = self._root / f"{self._run}_{number}"
-        if as_adapter:
-            write_adapter(self._weights, self._cfg.model, self._cfg.lora, folder)
-            return WeightUpdate(number, logprobs, self.base, folder)
-        write_weights(self._weights, self._cfg.model, folder)
-        return WeightUpdate(number, logprobs, folder)
-
-    def remove_before(self, number: int) -> None:
-        for old, folder in list(self._folders.items()):
-            if old < number and folder != self.base:
-                self._remove(self._folders.pop(old))
-
-    def remove_all(self) -> None:
-        self._remove(self._root)
-
-    def _remove(self, folder: Path) -> None:
-        if self._weights.ranks.is_main:
-            shutil.rmtree(folder, ignore_errors=True)
 
 
 class WeightsNotLoaded(UserError):
@@ -345,7 +303,7 @@ class WeightSyncer:
 
     def _not_loaded_error(self, update: WeightUpdate, reason: str, more: str = "") -> WeightsNotLoaded:
         subject = f"The weights did not arrive at the vLLM server at {self.server.url}"
-        return WeightsNotLoaded(f"{subject}: {reason}. {_advice(update)}{more}", reason)
+        return WeightsNotLoaded(f"{subject}: {reason}. {_advice(update, reason)}{more}", reason)
 
     async def _require_weights(self) -> None:
         """Raise `ServerUnavailable` if the server has restarted, so that the update is retried."""
@@ -375,10 +333,12 @@ class WeightSyncer:
                 await asyncio.sleep(POLL_SECONDS)
 
 
-def _advice(update: WeightUpdate) -> str:
+def _advice(update: WeightUpdate, reason: str) -> str:
     """Return advice for the user on a weight update that the server failed to load."""
     if update.send:
-        return "It needs the --weight-transfer-config of `padless serve`. Or set engine.transfer=folder."
+        if "not configured" in reason:
+            return "It needs the --weight-transfer-config of `padless serve`. Or set engine.transfer=auto."
+        return "Its log has the details, and more with NCCL_DEBUG=WARN. Or set engine.transfer=auto."
     folder = (update.adapter or update.folder or Path()).parent
     advice = f"It must be able to read {folder}, which engine.folder can change."
     if update.adapter:
