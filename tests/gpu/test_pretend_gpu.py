@@ -1,14 +1,27 @@
 """The pretend GPU catches the bugs that a real one would."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
+from accelerate.state import AcceleratorState, PartialState
 
 from padless.engines.local.cuda_graphs import capture_graph
+from padless.parallel.ranks import Ranks
 
 
 def ones(*shape):
     return torch.ones(*shape, device="cuda")
+
+
+def test_the_device_has_its_tensors_index_although_accelerate_gives_none_without_a_launcher(gpu):
+    with (
+        mock.patch.dict(PartialState._shared_state, clear=True),
+        mock.patch.dict(AcceleratorState._shared_state, clear=True),
+    ):
+        ranks = Ranks()
+        assert ranks.accelerator.device == torch.device("cuda") != ranks.device == ones(1).device
 
 
 def test_mixing_cpu_and_simulated_gpu_tensors_raises_in_forward_and_in_backward(gpu):

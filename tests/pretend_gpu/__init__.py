@@ -45,7 +45,10 @@ def pretend_gpu(**settings):
             flash.installed(card),
             compiling.installed(card),
             mock.patch.multiple(torch.cuda, **_runtime(card)),
-            mock.patch.dict(os.environ, ACCELERATE_TORCH_DEVICE=str(CUDA)),
+            # Accelerate gives the device an index only under a launcher.
+            mock.patch.dict(
+                os.environ, ACCELERATE_TORCH_DEVICE=str(CUDA) if "RANK" in os.environ else "cuda"
+            ),
             mock.patch.object(AcceleratorState, "_check_initialized"),  # it expects a CPU
             mock.patch.object(torch.Tensor, "backward", _backward),
             mock.patch.object(fsdp, "init_device_mesh", lambda _, *a, **k: init_device_mesh("cpu", *a, **k)),
@@ -89,6 +92,7 @@ def _runtime(card):
 
     return {
         "_lazy_init": nothing,
+        "current_device": lambda: CUDA.index,
         "get_device_name": lambda *_: "pretend GPU",
         "get_device_capability": lambda *_: card.capability,
         "get_device_properties": lambda *_: SimpleNamespace(total_memory=card.total, **H100_BUS),

@@ -56,6 +56,9 @@ class Ranks:
         if self.size != launched:
             raise UserError(f"{launched} processes were launched, but {self.size} joined. Use ./launch.sh.")
         if self.device.type == "cuda":
+            # Without a launcher, Accelerate gives `cuda` with no index, which equals no tensor's device.
+            if self.device.index is None:
+                self.device = torch.device("cuda", torch.cuda.current_device())
             prepare_gpu(self.device)
         self.signal = 0  # the signal that asked this process to stop
         self._must_go_on: Callable[[], bool] = lambda: False

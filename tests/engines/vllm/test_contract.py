@@ -122,6 +122,12 @@ def test_streamed_chunks_hold_only_new_tokens_and_only_the_last_has_weight_versi
     assert gap_to(reference, joined(chunks)) < TOLERANCE
 
 
+def test_server_info_lists_the_installed_packages_and_vllms_variables(http):
+    info = http.get("/server_info")
+    assert any(line.startswith("torch==") for line in info["system_env"]["pip_packages"].splitlines())
+    assert all(name.startswith("VLLM_") for name in info["vllm_env"])
+
+
 def test_a_completion_is_cut_silently_at_the_end_of_the_context(http):
     context = http.get("/v1/models")["data"][0]["max_model_len"]
     choice = http.complete(prompt=[5] * (context - 2), max_tokens=3)

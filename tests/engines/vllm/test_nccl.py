@@ -1,6 +1,9 @@
 """`engine.transfer=nccl`: the protocol, over gloo. NCCL itself needs GPUs."""
 
 import os
+import subprocess
+import sys
+import threading
 import time
 
 import pytest
@@ -9,11 +12,12 @@ import torch.distributed as dist
 
 from padless.config import EngineConfig
 from padless.engines import background
-from padless.engines.vllm import engine, nccl, weight_sync
+from padless.engines.vllm import engine, nccl, nccl_version, weight_sync
+from padless.engines.vllm.nccl_version import NcclLibrary
 from padless.errors import UserError
 from tests.engines.vllm.plain_client import PlainClient
 from tests.engines.vllm.stand_in.server import StandIn
-from tests.engines.vllm.stand_in.transfer import NcclOverGloo
+from tests.engines.vllm.stand_in.transfer import NcclOverGloo, TransferRoutes
 from tests.engines.vllm.trainer import EXAMPLES, connected
 
 MIDWAY = "model.layers.1.self_attn.o_proj.weight"
@@ -30,6 +34,7 @@ def groups(monkeypatch):
             made.append(self)
 
     monkeypatch.setattr(dist, "ProcessGroupNCCL", Recorded, raising=False)
+    monkeypatch.setattr(nccl_version, "find_nccl", lambda: None)
     monkeypatch.setattr(nccl, "BUCKET_BYTES", 40_000)
     monkeypatch.setattr(background, "POLL_SECONDS", 0.01)
     monkeypatch.setattr(weight_sync, "POLL_SECONDS", 0.01)
@@ -154,19 +159,80 @@ def test_a_server_that_dies_for_good_stops_the_run(start_server, run_on, monkeyp
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"weight_transfer": False}, "Weight transfer not configured"),
-        ({"before_transfer": lambda moment: 500 if moment == MIDWAY else None}, "asked for this error"),
+        ({"weight_transfer": False}, "not configured.*needs the --weight-transfer-config"),
+        (
+            {"before_transfer": lambda moment: 500 if moment == MIDWAY else None},
+            "asked for this error.*Its log",
+        ),
         ({"ignores_reloads": True}, "did not change with"),
     ],
 )
-def test_a_server_without_nccl_transfer_is_refused_with_the_flag_to_add(
+def test_a_server_that_fails_a_transfer_is_refused_with_advice_that_fits(
     start_server, run_on, options, reason
 ):
     with (
-        pytest.raises(UserError, match=f"{reason}.*--weight-transfer-config"),
+        pytest.raises(UserError, match=reason),
         run_on(start_server(**options)),
     ):
         pass
+
+
+@pytest.mark.parametrize("call", ["eager_connect_single_device", "allreduce", "broadcast"])
+def test_an_nccl_call_that_never_returns_ends_the_run_even_if_abort_hangs_too(
+    start_server, run_on, monkeypatch, call
+):
+    """The server answers every request, so only the trainer's own time limit ends the wait."""
+    server, over = start_server(), threading.Event()
+
+    def hang(group, *_):
+        group.store.set("0", group.unique_id)
+        over.wait()
+
+    async def succeed(*_):
+        return {}
+
+    with run_on(server) as client:
+        (connection,) = client.engine._broadcaster._connections.values()
+        if call != "broadcast":
+            connection.close()
+            monkeypatch.setattr(
+                NcclOverGloo, "eager_connect_single_device", lambda group, _: group.store.set("0", "")
+            )
+        connection._seconds = client.engine._syncers[0].server.timeout = 0.3
+        for name in (call, "abort"):
+            monkeypatch.setattr(NcclOverGloo, name, hang)
+        for name in ("init", "update"):
+            monkeypatch.setattr(TransferRoutes, name, succeed)
+        client.train()
+        with pytest.raises(UserError, match="has not served this run"):
+            client.generate()
+    over.set()
+
+
+def test_a_server_with_another_nccl_version_is_refused_before_a_group_is_opened(
+    start_server, run_on, groups, monkeypatch
+):
+    monkeypatch.setattr(nccl_version, "find_nccl", lambda: NcclLibrary("/lib/libnccl.so.2", (2, 29, 7)))
+    server = start_server(pip_packages="numpy==2.3.5\nnvidia-nccl-cu13==2.30.7\ntorch==2.14.0")
+    advice = r"has NCCL 2\.30\.7 and this run has 2\.29\.7.*VLLM_NCCL_SO_PATH=/lib/libnccl\.so\.2"
+    with pytest.raises(UserError, match=advice), run_on(server):
+        pass
+    assert not groups
+    info = {"vllm_env": {"VLLM_NCCL_SO_PATH": "/lib/libnccl.so.2"}}
+    nccl_version.require_same_nccl("", info | {"system_env": {"pip_packages": server.pip_packages}})
+    server.pip_packages = "nvidia-nccl-cu13==2.29.7"
+    with run_on(server):
+        assert groups
+
+
+def test_the_version_is_that_of_the_loaded_library_and_must_be_one_that_vllm_loads(tmp_path, monkeypatch):
+    library, source = tmp_path / "libnccl.so.2", b"int ncclGetVersion(int *code) { *code = 22809; return 0; }"
+    subprocess.run(["cc", "-shared", "-xc", "-", "-o", library], input=source, check=True)
+    program = f"import ctypes, {nccl_version.__name__} as m; ctypes.CDLL('{library}'); print(*m.find_nccl())"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == f"{library} (2, 28, 9)\n"
+    monkeypatch.setattr(nccl_version, "find_nccl", lambda: NcclLibrary(str(library), (2, 28, 9)))
+    with pytest.raises(UserError, match=r"needs NCCL 2\.29\.7 or later.*loaded 2\.28\.9"):
+        nccl.prepare_nccl(torch.device("cuda"), ["http://localhost:8000"])
 
 
 def test_nccl_transfer_is_refused_on_a_cpu_and_together_with_engine_folder(lab, stand_in, tmp_path):

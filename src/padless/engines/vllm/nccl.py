@@ -10,7 +10,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import FIRST_COMPLETED, Future
+from concurrent.futures import FIRST_EXCEPTION, Future
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -27,6 +27,7 @@ from torch import Tensor
 from padless.config import ModelConfig
 from padless.engines.background import BackgroundLoop
 from padless.engines.vllm.client import RequestRefused, ServerUnavailable, VllmClient
+from padless.engines.vllm.nccl_version import require_recent_nccl, require_same_nccl
 from padless.engines.vllm.weight_export import NamedTensors, stream_weights
 from padless.engines.vllm.weight_sync import WeightUpdate
 from padless.errors import UserError, first_line
@@ -39,8 +40,8 @@ INTERFACE = "NCCL_SOCKET_IFNAME"
 POLL_SECONDS = 0.001
 BUCKET_BYTES = 2**28  # of gathered tensors in one request, unless one tensor is larger
 SECONDS_FOR_OTHERS = 2  # how long a paused server waits for the others, so that one gather serves all
-# The time limit of one HTTP request to a server. It must stay well below torch's ten-minute timeout for
-# collectives, since the other ranks may be waiting in an all-gather.
+# The time limit of one HTTP request and its NCCL calls. It must stay well below torch's ten-minute timeout
+# for collectives, since the other ranks may be waiting in an all-gather.
 MAX_SECONDS = 180
 # Errors from a server that has restarted since the group was formed, or since the update began.
 _RESTART_ERRORS = ("transfer not initialized", "must be called before", "without a matching")
@@ -53,6 +54,7 @@ def prepare_nccl(device: torch.device, urls: list[str]) -> None:
     """
     if device.type != "cuda":
         raise UserError("engine.transfer=nccl needs GPUs, but this run is on a CPU. Remove that setting.")
+    require_recent_nccl()
     loopback = loopback_variables()[INTERFACE]
     if all(is_loopback(str(urlsplit(url).hostname)) for url in urls):
         if not dist.is_initialized():  # otherwise the launcher has already chosen
@@ -64,11 +66,12 @@ def prepare_nccl(device: torch.device, urls: list[str]) -> None:
         )
 
 
-def open_group(world_size: int, device: torch.device, seconds: float) -> tuple[bytes, Future[Any]]:
-    """Open a NCCL group with this process as rank 0. Return its id, and a future of the group.
+def open_group(world_size: int, device: torch.device, seconds: float) -> tuple[Any, bytes, Future[None]]:
+    """Open a NCCL group with this process as rank 0. Return it, its id, and a future for the others' arrival.
 
     A vLLM server's worker processes join by that id, since they share no `torch.distributed` store with this
-    process. The future is done once all have joined. Each collective times out after `seconds`.
+    process. `device` must have an index: torch keeps a communicator for each index, and would open a second
+    one, which no server joins, for the first tensor. Each collective times out after `seconds`.
     """
     store, options = dist.HashStore(), dist.ProcessGroupNCCL.Options()
     options._timeout = timedelta(seconds=seconds)
@@ -76,18 +79,7 @@ def open_group(world_size: int, device: torch.device, seconds: float) -> tuple[b
     # when a server dies.
     with patch_environment(TORCH_NCCL_BLOCKING_WAIT="1"):
         group = dist.ProcessGroupNCCL(store, 0, world_size, options)
-    joined: Future[Any] = Future()
-
-    def connect() -> None:
-        try:
-            group.eager_connect_single_device(device)
-            joined.set_result(group)
-        except Exception as error:
-            joined.set_exception(error)
-
-    # NCCL's wait for the server's processes cannot be interrupted, so it runs on a daemon thread, which is
-    # abandoned if they never join.
-    threading.Thread(target=connect, daemon=True).start()
+    joined = _start_thread(partial(group.eager_connect_single_device, device))
     deadline = time.monotonic() + seconds
     while not store.check([ID_KEY]):
         if joined.done():
@@ -95,7 +87,22 @@ def open_group(world_size: int, device: torch.device, seconds: float) -> tuple[b
         if time.monotonic() > deadline:
             raise RuntimeError("torch stored no id for the group")
         time.sleep(POLL_SECONDS)
-    return store.get(ID_KEY), joined
+    return group, store.get(ID_KEY), joined
+
+
+def _start_thread(function: Callable[[], None]) -> Future[None]:
+    """Call `function` on a daemon thread, which is abandoned if it hangs. NCCL's setup has no time limit."""
+    future: Future[None] = Future()
+
+    def call() -> None:
+        try:
+            function()
+            future.set_result(None)
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=call, daemon=True).start()
+    return future
 
 
 class NcclConnection:
@@ -116,24 +123,22 @@ class NcclConnection:
             return
         self.close()
         self._restarts = self._server.restarts
+        with suppress(RequestRefused):  # it fails in an environment without pip
+            require_same_nccl(self._server.url, self._request("/server_info", method="GET").result())
         world_size = 1 + self._request("/get_world_size", method="GET").result()["world_size"]
         try:
-            unique_id, joined = open_group(world_size, self._device, self._seconds)
+            group, unique_id, joined = open_group(world_size, self._device, self._seconds)
         except RuntimeError as error:
             raise ServerUnavailable(f"NCCL failed: {first_line(error)}") from None
         info = {"nccl_unique_id_b64": base64.b64encode(unique_id).decode(), "packed": False}
         info |= {"rank_offset": 1, "world_size": world_size}
-        response = self._request("/init_weight_transfer_engine", {"init_info": info})
+        self._group, zero = group, torch.zeros(1, device=self._device)
 
         def warm_up() -> None:
-            concurrent.futures.wait([joined, response], return_when=FIRST_COMPLETED)
-            if not joined.done():
-                raise RuntimeError("the server did not join the group")
-            self._group = joined.result()
-            if not response.done():
-                self._group.allreduce([torch.zeros(1, device=self._device)]).wait()  # as the workers do
+            joined.result()
+            group.allreduce([zero]).wait()  # as the server's processes do
 
-        self._run_with_request(response, warm_up)
+        self._run_with_request(self._request("/init_weight_transfer_engine", {"init_info": info}), warm_up)
 
     def start(self) -> None:
         """Begin a weight update, first ending any that was interrupted."""
@@ -153,10 +158,12 @@ class NcclConnection:
             "shapes": [list(tensor.shape) for tensor in tensors.values()],
         }
 
+        group = self._group
+
         def broadcast() -> None:
             options = dist.BroadcastOptions()
             options.rootRank = 0
-            for work in [self._group.broadcast([tensor], options) for tensor in tensors.values()]:
+            for work in [group.broadcast([tensor], options) for tensor in tensors.values()]:
                 work.wait()
 
         self._run_with_request(self._request("/update_weights", {"update_info": info}), broadcast)
@@ -165,29 +172,30 @@ class NcclConnection:
         self._request("/finish_weight_update").result()
 
     def close(self) -> None:
-        """Leave the NCCL group. The server stays in it until it joins another."""
-        self._abort()
-        self._group = None
-
-    def _abort(self) -> None:
-        """Abort the collectives that are waiting for the server. Any thread may call this."""
-        if (group := self._group) is not None:
-            with suppress(RuntimeError):
-                group.abort()
+        """Leave the NCCL group, and abort its collectives. The server stays in it until it joins another."""
+        group, self._group = self._group, None
+        if group is not None:
+            concurrent.futures.wait([_start_thread(group.abort)], self._seconds)
 
     def _run_with_request(self, response: Future[Any], collectives: Callable[[], None]) -> None:
-        """Run the trainer's NCCL calls, then wait for the HTTP request that has the server make its own."""
-        try:
-            collectives()
-        except RuntimeError as error:
-            self._abort()
+        """Run the trainer's NCCL calls, and wait for them and for the request that starts the server's.
+
+        NCCL may never notice a dead server, so a failed request or the time limit ends the wait too.
+        """
+        work = _start_thread(collectives)
+        concurrent.futures.wait([work, response], self._seconds, FIRST_EXCEPTION)
+        failure = work.exception() if work.done() else TimeoutError("its calls did not finish")
+        if failure:
+            self.close()
+            if not isinstance(failure, RuntimeError | TimeoutError):
+                raise failure
             if isinstance(problem := response.exception(), ServerUnavailable | None):
                 cause = f"{problem}; " if problem else ""
-                raise ServerUnavailable(f"{cause}NCCL failed: {first_line(error)}") from None
+                raise ServerUnavailable(f"{cause}NCCL failed: {first_line(failure)}") from None
         response.result()
 
     def _request(self, route: str, body: Any = None, method: str = "POST") -> Future[Any]:
-        """Start an HTTP request on the background thread, and abort the NCCL group if it fails."""
+        """Start an HTTP request on the background thread, with a time limit."""
 
         async def call() -> Any:
             try:
@@ -202,15 +210,7 @@ class NcclConnection:
                     ) from None
                 raise
 
-        async def call_or_abort() -> Any:
-            try:
-                return await call()
-            except Exception:
-                if body:  # it involves collectives, in which NCCL may never notice a dead server
-                    await asyncio.to_thread(self._abort)
-                raise
-
-        return self._background.start(call_or_abort())
+        return self._background.start(call())
 
 
 @dataclass

@@ -32,7 +32,7 @@ SHARD_BYTES = 2**30  # what the main rank holds in host memory, unless one tenso
 _served_checkpoints: WeakKeyDictionary[Any, "ServedCheckpoint"] = WeakKeyDictionary()
 
 
-class WriteFailed(UserError):
+class WeightsNotWritten(UserError):
     """The weights could not be written to a folder. All ranks raise it."""
 
     def __init__(self, folder: Path, reason: str) -> None:
@@ -208,7 +208,7 @@ def _write_on_main(
                     file.unlink()
     deque(stream, maxlen=0)  # finish iterating, because every gather needs every rank
     if failure := weights.ranks.gather(failure)[0]:
-        raise WriteFailed(folder, failure)
+        raise WeightsNotWritten(folder, failure)
 
 
 def _write_shards(stream: NamedTensors, folder: Path) -> None:

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 from padless.config import RunConfig
 from padless.engines.vllm import shared_memory
 from padless.engines.vllm.shared_memory import SharedMemoryFolder
-from padless.engines.vllm.weight_export import WriteFailed, export_bytes, write_adapter, write_weights
+from padless.engines.vllm.weight_export import WeightsNotWritten, export_bytes, write_adapter, write_weights
 from padless.engines.vllm.weight_sync import WeightUpdate
 from padless.model.fsdp import ParallelModel
 from padless.model.heads import Policy
@@ -61,7 +61,7 @@ class WeightFolders:
                 return WeightUpdate(number, logprobs, self.base, folder)
             write_weights(self._weights, self._cfg.model, folder)
             return WeightUpdate(number, logprobs, folder)
-        except WriteFailed as error:
+        except WeightsNotWritten as error:
             if not self.can_leave_shared_memory:
                 raise
             self.why_not_shared = f"writing to {shared_memory.SHARED_MEMORY} failed ({error.reason})"
@@ -101,7 +101,7 @@ class WeightFolders:
                 failure = error.strerror
         path, failure = self._ranks.gather((self._shared and self._shared.path, failure))[0]
         if not path:
-            raise WriteFailed(shared_memory.SHARED_MEMORY, str(failure))
+            raise WeightsNotWritten(shared_memory.SHARED_MEMORY, str(failure))
         return path
 
     def _close_shared(self) -> None:

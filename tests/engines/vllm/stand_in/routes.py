@@ -50,6 +50,7 @@ class Routes:
                 "POST /update_weight_version": self.update_weight_version,
                 "GET /weight_info": self.weight_info,
                 "GET /get_world_size": self.world_size,
+                "GET /server_info": self.server_info,
             }
             routes |= TransferRoutes(self.server).table()
         if self.server.lora:
@@ -123,6 +124,9 @@ class Routes:
 
     async def weight_info(self, request, body):
         return {"weight_version": self.engine.label}
+
+    async def server_info(self, request, body):
+        return {"vllm_env": {}, "system_env": {"pip_packages": self.server.pip_packages}}
 
     async def world_size(self, request, body):
         replicas = self.server.data_parallel_size if request.query.get("include_dp") != "false" else 1

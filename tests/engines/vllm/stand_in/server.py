@@ -47,6 +47,7 @@ class StandIn:
     max_lora_rank: int = 16
     data_parallel_size: int = 1  # only for /get_world_size and weight transfers
     weight_transfer: bool = False  # as with --weight-transfer-config, but over gloo
+    pip_packages: str = "torch==2.14.0"  # for /server_info
     ignores_reloads: bool = False
     ignores_adapters: bool = False
     before_completion: Callable | None = None  # hook(body)

@@ -6,7 +6,6 @@ import copy
 import os
 import secrets
 import tempfile
-import threading
 import time
 from contextlib import suppress
 from datetime import timedelta
@@ -43,6 +42,7 @@ class NcclOverGloo:
         self.unique_id, self.aborted, self.timed_out = secrets.token_bytes(ID_BYTES), False, False
 
     def eager_connect_single_device(self, device):
+        self.device = device
         self.store.set("0", self.unique_id)
         # Gloo's own wait for the others would abort the process if it ended while Python exits.
         while not store_of(self.unique_id).exists():
@@ -59,7 +59,8 @@ class NcclOverGloo:
         self.aborted = True
 
     def _launch(self, collective, *arguments):
-        assert threading.current_thread() is threading.main_thread()
+        # torch would open another communicator for another index, which the server would never join.
+        assert arguments[0][0].device.index == self.device.index
         if self.aborted:
             raise dist.DistBackendError("NCCL communicator was aborted on rank 0.")
         return Work(self, getattr(self._gloo, collective)(*arguments).get_future())
