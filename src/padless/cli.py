@@ -164,7 +164,7 @@ def _add_launch_arguments(parser: argparse.ArgumentParser) -> None:
 def _add_serve_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("recipe", help=RECIPE_HELP)
     parser.add_argument(
-        "overrides", nargs=argparse.REMAINDER, help="the run's overrides; engine.url sets the server's port"
+        "overrides", nargs=argparse.REMAINDER, help="the run's overrides; engine.url sets the servers' ports"
     )
     parser.add_argument(
         "--host",

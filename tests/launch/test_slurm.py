@@ -30,5 +30,6 @@ def test_the_slurm_script_runs_vllm_on_separate_nodes_and_stops_it_with_the_run(
     result = subprocess.run(script, cwd=tmp_path, env=variables, capture_output=True, timeout=60)
     failed, server, training, end = (tmp_path / "calls").read_text().splitlines()
     run = training.removeprefix("a,b ")
-    assert run.endswith("checkpoint.resume=auto engine.url=[http://c:8000]")
+    urls = ",".join(f"http://c:{port}" for port in range(8000, 8008))
+    assert run.endswith(f"checkpoint.resume=auto engine.url=[{urls}]")
     assert (failed, server, end, result.returncode) == (*[f"serve --host c {run}"] * 2, "ended c", 7)

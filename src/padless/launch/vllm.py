@@ -12,6 +12,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import partial
@@ -25,8 +26,8 @@ from padless.engines.vllm.server_command import (
     ServerCommand,
     UserFlags,
     build_server_command,
+    count_servers,
     find_vllm,
-    split_among_servers,
 )
 from padless.errors import UserError
 from padless.launch.arguments import PRINT_ONLY_FLAGS
@@ -39,6 +40,8 @@ from padless.paths import recipe_file
 from padless.run.job import max_generation_length
 from padless.terminal import printable, warn
 from padless.worker.parent_watchdog import build_watchdog_command
+
+Address = tuple[str, int]  # a host and a port
 
 DEFAULT_ADDRESS = (LOOPBACK, 8000)  # the default of engine.url
 RESTARTS = 3
@@ -53,9 +56,7 @@ class ServerSupervisor:
     It calls `stop_run` if the server never becomes healthy, or dies too often.
     """
 
-    def __init__(
-        self, command: ServerCommand, address: tuple[str, int], log: Path, stop_run: Callable[[], None]
-    ):
+    def __init__(self, command: ServerCommand, address: Address, log: Path, stop_run: Callable[[], None]):
         self._argv, self._environment = command.args, os.environ | command.env
         self._address, self._log, self._stop_run = address, log, stop_run
         self._was_healthy, self._closing = False, threading.Event()
@@ -119,42 +120,57 @@ class ServerSupervisor:
 
 
 def serve(arguments: argparse.Namespace, vllm_flags: list[str]) -> None:
-    """Run `padless serve`: print the `vllm serve` command for a recipe, and replace this process with it."""
+    """Run `padless serve`: start a vLLM server for a recipe at each port that engine.url has for this host.
+
+    A single server replaces this process. Several share the GPUs equally, and this process supervises them.
+    """
     if asked := PRINT_ONLY_FLAGS & {item.partition("=")[0] for item in arguments.overrides}:
         raise UserError(
             f"{min(asked)} is a recipe's flag, which `padless serve` does not take. See `padless serve "
             "--help`, or pass --print to see the server's command."
         )
     program = (arguments.vllm or "vllm") if arguments.print else find_vllm(arguments.vllm)
-    command = _serve_command(arguments, program, UserFlags(vllm_flags))
-    print(command, flush=True)
-    if not arguments.print:
+    composed, user_flags = (
+        compose_for_vllm(recipe_file(arguments.recipe), arguments.overrides),
+        UserFlags(vllm_flags),
+    )
+    addresses, gpus = _serve_addresses(composed, arguments.host, user_flags), visible_gpus()
+    commands = _server_commands(composed, program, addresses, gpus, user_flags)
+    _suggest_replicas(len(addresses), _count_servers(composed, len(gpus), user_flags))
+    if arguments.print:
+        print(*commands, sep="\n")
+    elif len(commands) > 1:
+        _run_supervised(_supervisors(commands, addresses, None), threading.Event().wait)
+    else:
+        print(commands[0], flush=True)
         try:
-            os.execve(program, command.args, os.environ | command.env)
+            os.execve(program, commands[0].args, os.environ | commands[0].env)
         except OSError as error:
             raise UserError(f"Cannot start {program}: {error.strerror}.") from error
 
 
-def _serve_command(arguments: argparse.Namespace, program: str, user_flags: UserFlags) -> ServerCommand:
-    """Return the command for a server at the address in engine.url, or at --host and --port."""
-    composed = compose_for_vllm(recipe_file(arguments.recipe), arguments.overrides)
-    hosts, ports = map(set, zip(*_configured_addresses(composed)))
-    port = user_flags.number("--port")
-    if not port and len(ports) == 1:
-        port = ports.pop()
-    if not port:
-        raise UserError(
-            "engine.url must name exactly one port. Or choose the server's with -- --port <port>."
-        )
-    host = user_flags.get("--host") if "--host" in user_flags else arguments.host
+def _serve_addresses(composed: ComposedJobs, host: str | None, user_flags: UserFlags) -> list[Address]:
+    """Return the address of each server to start: those that engine.url has for this host, or --port."""
+    named = _configured_addresses(composed)
+    host = user_flags.get("--host") if "--host" in user_flags else host
     if host is None:
-        local = sorted(filter(is_loopback, hosts))
+        local = sorted(name for name, _ in named if is_loopback(name))
         host = local[0] if local and local[0] != "localhost" else LOOPBACK
         if not local:
-            warn(f"engine.url names {min(hosts)}, but the server listens on loopback until --host is given.")
+            other = min(name for name, _ in named)
+            warn(f"engine.url names {other}, but the server listens on loopback until --host is given.")
     if not host:  # which vLLM takes for every interface
         raise UserError("--host is empty. Give this machine's address.")
-    return _server_command(composed, program, host, port, len(visible_gpus()), user_flags)
+    if port := user_flags.number("--port"):
+        return [(host, port)]
+    names = {host.lower(), "localhost"} if host == LOOPBACK else {host.lower()}
+    own = {port for name, port in named if name in names}
+    ports = own or {port for _, port in named}
+    if None in ports or (len(ports) > 1 and not own):
+        raise UserError(
+            f"engine.url does not say which port to use on {host}. Choose it with -- --port <port>."
+        )
+    return [(host, port) for port in sorted(filter(None, ports))]
 
 
 def launch_with_server(arguments: argparse.Namespace, more_flags: list[str]) -> None:
@@ -170,47 +186,73 @@ def launch_with_server(arguments: argparse.Namespace, more_flags: list[str]) -> 
     program = find_vllm(arguments.vllm)
     composed = compose_for_vllm(recipe_file(arguments.recipe), arguments.overrides)
     arguments.overrides = composed.arguments
+    is_dry_run = all(cfg.dry_run for cfg in composed.jobs)
+    count = (
+        0 if is_dry_run else _count_servers(composed, len(serving), user_flags)
+    )  # while all GPUs are visible
     if training:
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(training)
-    if all(cfg.dry_run for cfg in composed.jobs):
+    if is_dry_run:
         return launch(arguments, len(training))
 
-    gpus_by_server = split_among_servers(serving, load_config(composed.jobs[0].model), user_flags)
-    addresses = _wanted_addresses(composed, len(gpus_by_server))
     with ExitStack() as ports:
-        supervisors, urls = [], []
-        for number, (gpus, address) in enumerate(zip(gpus_by_server, addresses)):
-            reserved = ports.enter_context(_reserve(*address))
-            host, port = reserved.getsockname()[:2]
+        addresses = []
+        for wanted in _wanted_addresses(composed, count):
+            reserved = ports.enter_context(_reserve(*wanted))
+            addresses.append(reserved.getsockname()[:2])
             if sys.platform != "linux":  # only there can the server bind a port that is held for it
                 reserved.close()
-            command = _server_command(composed, program, host, port, len(gpus), user_flags)
-            if gpus:
-                command = replace(command, env={"CUDA_VISIBLE_DEVICES": ",".join(gpus)} | command.env)
-            log = _new_log(arguments.vllm_log, number, command)
-            print(f"{command}\nvLLM's log is {printable(str(log))}", flush=True)
-            stop_run = partial(os.kill, os.getpid(), signal.SIGTERM)
-            supervisors.append(ServerSupervisor(command, (host, port), log, stop_run))
-            urls.append(f"http://{f'[{host}]' if ':' in host else host}:{port}")
+        commands = _server_commands(composed, program, addresses, serving, user_flags)
+        _suggest_replicas(len(addresses), count)
+        supervisors = _supervisors(commands, addresses, arguments.vllm_log)
+        urls = [f"http://{f'[{host}]' if ':' in host else host}:{port}" for host, port in addresses]
 
         # Pass the URLs in an environment variable. The command line is stored for resuming, and decides the
         # folder of checkpoint.resume=auto, so it must not contain ports that change with each launch.
         os.environ[SERVER_URLS] = " ".join(urls)
         os.environ[SERVER_OPTIONS] = shlex.join(_resume_options(arguments, user_flags))
-        _launch_supervised(supervisors, arguments, len(training))
+        _run_supervised(supervisors, partial(launch, arguments, len(training)))
 
 
-def _server_command(
-    composed: ComposedJobs, program: str, host: str, port: int, gpus: int, user_flags: UserFlags
-) -> ServerCommand:
+def _server_commands(
+    composed: ComposedJobs, program: str, addresses: list[Address], gpus: list[str], user_flags: UserFlags
+) -> list[ServerCommand]:
+    """Return the command of a server at each address, with an equal share of `gpus`."""
+    size, left = divmod(len(gpus), len(addresses))
+    if left:
+        raise UserError(
+            f"engine.url lists {len(addresses)} servers on this machine, which cannot share vLLM's "
+            f"{len(gpus)} GPUs equally."
+        )
+    commands, max_model_len = [], _max_model_len(composed)
+    for number, (host, port) in enumerate(addresses):
+        command = build_server_command(composed.jobs, max_model_len, program, host, port, size, user_flags)
+        own = {"CUDA_VISIBLE_DEVICES": ",".join(gpus[number * size :][:size])} if gpus else {}
+        commands.append(replace(command, env=own | command.env))
+    return commands
+
+
+def _suggest_replicas(servers: int, replicas: int) -> None:
+    if servers < replicas:
+        warn(
+            f"vLLM's GPUs can hold {replicas} replicas of the model, which need no communication between "
+            f"them. To start a server for each, list {replicas} ports in engine.url."
+        )
+
+
+def _count_servers(composed: ComposedJobs, gpus: int, user_flags: UserFlags) -> int:
+    return count_servers(composed.jobs, _max_model_len(composed), gpus, user_flags)
+
+
+def _max_model_len(composed: ComposedJobs) -> int:
+    """Return the longest sequence that any of the runs generates, or raise if they generate none."""
     if not composed.generates:
         raise UserError(
             "This recipe generates nothing during training, so there is no vLLM server to start. Run it "
             "without one. To generate from a language model for evaluation only, set eval_only=true."
         )
     model_config = load_config(composed.jobs[0].model)
-    max_model_len = max(max_generation_length(cfg, model_config) for cfg in composed.jobs)
-    return build_server_command(composed.jobs, max_model_len, program, host, port, gpus, user_flags)
+    return max(max_generation_length(cfg, model_config) for cfg in composed.jobs)
 
 
 def split_gpus(visible: list[str], count: int) -> tuple[list[str], list[str]]:
@@ -224,26 +266,38 @@ def split_gpus(visible: list[str], count: int) -> tuple[list[str], list[str]]:
     return visible[:-count], visible[-count:]
 
 
-def _launch_supervised(supervisors: list[ServerSupervisor], arguments: argparse.Namespace, gpus: int) -> None:
-    """Start the servers, launch the run, and stop the servers however the run ends."""
+def _supervisors(
+    commands: list[ServerCommand], addresses: list[Address], log_file: Path | None
+) -> list[ServerSupervisor]:
+    """Print each server's command and log file, and return its supervisor, which stops this process."""
+    supervisors, stop_run = [], partial(os.kill, os.getpid(), signal.SIGTERM)
+    for number, (command, address) in enumerate(zip(commands, addresses)):
+        log = _new_log(log_file, number, command)
+        print(f"{command}\nvLLM's log is {printable(str(log))}", flush=True)
+        supervisors.append(ServerSupervisor(command, address, log, stop_run))
+    return supervisors
+
+
+def _run_supervised(supervisors: list[ServerSupervisor], run: Callable[[], object]) -> None:
+    """Start the servers, call `run`, and stop the servers however it ends."""
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # until torchrun sets its own
     try:
         for supervisor in supervisors:
             supervisor.start()
-        launch(arguments, gpus)
+        run()
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
     finally:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # the wait below is bounded
             signal.signal(number, lambda *_: None)
-        for supervisor in supervisors:
-            supervisor.close()
+        with ThreadPoolExecutor(len(supervisors)) as pool:  # together, as each may take seconds
+            list(pool.map(ServerSupervisor.close, supervisors))
         if (failures := [item.failure for item in supervisors if item.failure]) and sys.exception():
             raise UserError(failures[0].rstrip()) from None
 
 
-def _wanted_addresses(composed: ComposedJobs, count: int) -> list[tuple[str, int]]:
-    """Return a host and port for each of `count` vLLM servers: those in engine.url, or else free ones.
+def _wanted_addresses(composed: ComposedJobs, count: int) -> list[Address]:
+    """Return a host and port for each vLLM server: those in engine.url, or else `count` free ones.
 
     Port 0 stands for any free port.
     """
@@ -255,11 +309,10 @@ def _wanted_addresses(composed: ComposedJobs, count: int) -> list[tuple[str, int
         for host, port in named
         if port and is_loopback(host)
     ]
-    if not len(named) == len(local) == count:
-        servers = f"{count} servers" if count > 1 else "one server"
+    if len(local) < len(named):
         raise UserError(
-            f"--vllm-gpus starts {servers} on this machine, so engine.url must name exactly that many local "
-            f"addresses, like http://{LOOPBACK}:8001. Or leave engine.url out."
+            "--vllm-gpus starts servers on this machine, so engine.url must name only local addresses, like "
+            f"http://{LOOPBACK}:8001. Or leave engine.url out."
         )
     return sorted(local)
 

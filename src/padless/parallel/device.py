@@ -48,6 +48,11 @@ def visible_gpus() -> list[str]:
     return [name.strip() for name in listed.split(",")][:count] if listed else list(map(str, range(count)))
 
 
+def smallest_gpu_memory() -> int:
+    """Return the total bytes of the smallest visible GPU."""
+    return min(torch.cuda.get_device_properties(gpu).total_memory for gpu in range(torch.cuda.device_count()))
+
+
 def prepare_gpu(device: torch.device) -> None:
     """Check that the GPU can run a kernel, and turn off cuDNN's attention backend."""
     try:

@@ -13,11 +13,13 @@ from transformers import AutoConfig
 
 from padless.cli import main
 from padless.config import LoraConfig
-from padless.engines.vllm.server_command import UserFlags, choose_parallel_sizes, split_among_servers
+from padless.engines.vllm import server_command
+from padless.engines.vllm.nccl_version import NcclLibrary
+from padless.engines.vllm.server_command import UserFlags, choose_parallel_sizes, count_servers
 from padless.errors import UserError
 from padless.launch.arguments import CommandLine
 from padless.launch.compose import _inherit_overrides, compose_for_vllm, register_run_folder
-from padless.launch.vllm import _server_command, split_gpus
+from padless.launch.vllm import _server_commands, split_gpus
 from padless.parallel.device import visible_gpus
 from padless.paths import recipe_file
 from tests.recipes.lab import ROOT
@@ -36,7 +38,8 @@ def changed(reading, **sections):
 
 
 def made(reading, flags="", gpus=1, host="127.0.0.1"):
-    return str(_server_command(reading, "vllm", host, 8000, gpus, UserFlags(flags.split())))
+    names = list(map(str, range(gpus)))
+    return str(*_server_commands(reading, "vllm", [(host, 8000)], names, UserFlags(flags.split())))
 
 
 def with_config(model_folder, folder, **changes):
@@ -152,6 +155,17 @@ def test_a_non_loopback_host_warns_and_does_not_restrict_nccl_to_loopback(readin
     assert "VLLM_HOST_IP" not in made(reading, "--nnodes 2")
 
 
+def test_a_server_for_nccl_transfer_loads_the_trainers_nccl_if_it_can(reading, monkeypatch):
+    nccl, setting = changed(reading, engine={"transfer": "nccl"}), "VLLM_NCCL_SO_PATH=/lib/libnccl.so.2"
+    monkeypatch.setattr(server_command, "find_nccl", lambda: NcclLibrary("/lib/libnccl.so.2", (2, 29, 7)))
+    assert setting in made(nccl) and setting not in made(reading)
+    with monkeypatch.context() as patch:
+        patch.setenv("VLLM_NCCL_SO_PATH", "/the/users/own")
+        assert setting not in made(nccl)
+    monkeypatch.setattr(server_command, "find_nccl", lambda: NcclLibrary("/lib/libnccl.so.2", (2, 28, 9)))
+    assert setting not in made(nccl)
+
+
 def test_the_users_vllm_flags_override_the_generated_ones(reading, tmp_path):
     (config := tmp_path / "vllm.yaml").write_text("max_lora_rank: 64")
     flags = f"--max_model_len=77 --no-enable-prefix-caching --tensor-parallel 1 --config {config}"
@@ -180,26 +194,66 @@ def test_a_server_uses_all_its_gpus(heads, gpus, flags, sizes):
     assert choose_parallel_sizes(gpus, config, UserFlags(flags.split())) == sizes
 
 
-def test_vllm_data_parallelism_which_opens_a_public_port_is_used_only_on_request(reading, model_folder):
-    config, gpus = AutoConfig.from_pretrained(model_folder), list("abcdef")
-    assert split_among_servers(gpus, config, UserFlags([])) == [["a", "b"], ["c", "d"], ["e", "f"]]
-    assert split_among_servers(gpus, config, UserFlags(["-dp", "3"])) == [gpus]
+@pytest.mark.parametrize(
+    ("shape", "gib", "flags", "servers"),
+    [
+        ((28, 1024, 3072), 80, "", 8),  # the layers, width and MLP width of Qwen3-0.6B
+        ((36, 4096, 12288), 80, "", 8),  # 8B
+        ((36, 4096, 12288), 24, "", 4),
+        ((36, 4096, 12288), 80, "--gpu-memory-utilization 0.3", 4),
+        ((36, 4096, 12288), 80, "-tp 4", 2),
+        ((36, 4096, 12288), 80, "-dp 8", 1),
+        ((80, 8192, 28672), 80, "", 2),  # 70B
+        ((80, 8192, 28672), 24, "", 1),
+    ],
+)
+def test_a_replica_gets_only_the_gpus_that_it_needs(
+    reading, model_folder, tmp_path, monkeypatch, shape, gib, flags, servers
+):
+    monkeypatch.setattr(server_command, "smallest_gpu_memory", lambda: gib * 2**30)
+    sizes = dict(zip(("num_hidden_layers", "hidden_size", "intermediate_size"), shape))
+    heads = {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
+    model = with_config(model_folder, tmp_path, vocab_size=150_000, **sizes, **heads)
+    assert count_servers(changed(reading, model=model).jobs, 4096, 8, UserFlags(flags.split())) == servers
+
+
+def test_vllm_data_parallelism_which_opens_a_public_port_is_used_only_on_request(reading):
     with pytest.raises(UserError, match="-dp 3"):
         made(reading, gpus=6)
 
 
-def test_the_launcher_starts_a_server_for_each_replica(padless, model_folder, tmp_path, monkeypatch):
+@pytest.fixture
+def four_gpus(monkeypatch):
     monkeypatch.setattr(os, "environ", dict(os.environ))
     monkeypatch.setattr("padless.launch.vllm.visible_gpus", lambda: list("0123"))
-    monkeypatch.setattr("padless.launch.vllm._launch_supervised", lambda *_: None)
-    padless(f"launch --vllm-gpus 3 --vllm sh grpo model.name_or_path={model_folder} train.precision=bf16")
+    monkeypatch.setattr(server_command, "smallest_gpu_memory", lambda: 80 * 2**30)
+    monkeypatch.setattr("padless.launch.vllm._run_supervised", lambda *_: None)
+
+
+def test_the_launcher_starts_a_server_for_each_replica(padless, model_folder, tmp_path, four_gpus, capsys):
+    line = f"launch --vllm-gpus 2 --vllm sh grpo model.name_or_path={model_folder} train.precision=bf16"
+    padless(line)
     commands = [log.read_text() for log in sorted(tmp_path.rglob("*.log"))]
-    urls = os.environ["PADLESS_LAUNCHED_URLS"].split()
-    assert os.environ["CUDA_VISIBLE_DEVICES"] == "0" and len(set(urls)) == 3
-    for gpu, url, command in zip("123", urls, commands, strict=True):
-        assert (
-            command.startswith(f"CUDA_VISIBLE_DEVICES={gpu} ") and f"--port {url.split(':')[2]} " in command
-        )
+    urls = os.environ.pop("PADLESS_LAUNCHED_URLS").split()
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == "0,1" and len(set(urls)) == 2
+    for gpu, url, command in zip("23", urls, commands, strict=True):
+        assert command.startswith(f"CUDA_VISIBLE_DEVICES={gpu} ") and "--tensor-parallel-size" not in command
+        assert f"--port {url.split(':')[2]} " in command
+    padless(f"{line} engine.url={urls[0]}")
+    assert "--tensor-parallel-size 2" in (printed := capsys.readouterr()).out and "2 replicas" in printed.err
+
+
+def test_padless_serve_shares_the_gpus_among_the_ports_of_its_host(padless, model_folder, four_gpus, capsys):
+    line = f"serve --print --host a grpo model.name_or_path={model_folder} train.precision=bf16"
+    padless(f"{line} engine.url=[http://a:1,http://a:2,http://b:3]")
+    printed = capsys.readouterr()
+    for gpus, port, command in zip(("0,1", "2,3"), "12", printed.out.splitlines(), strict=True):
+        assert command.startswith(f"CUDA_VISIBLE_DEVICES={gpus} ") and f"--host a --port {port} " in command
+    assert "list 4 ports" in printed.err
+    with pytest.raises(SystemExit, match="4 GPUs equally"):
+        padless(f"{line} engine.url=[http://a:1,http://a:2,http://a:3]")
+    with pytest.raises(SystemExit, match="which port to use on a"):
+        padless(f"{line} engine.url=[http://b:1,http://c:2]")
 
 
 def test_the_server_gets_the_last_visible_gpus(monkeypatch):
@@ -222,7 +276,7 @@ def test_the_server_gets_the_last_visible_gpus(monkeypatch):
         ("launch --vllm-gpus 1 --nnodes 2 grpo", "one machine"),
         (
             "launch --vllm-gpus 1 --vllm sh grpo engine=vllm engine.url=http://node1:8131",
-            "exactly that many local addresses",
+            "only local addresses",
         ),
     ],
 )

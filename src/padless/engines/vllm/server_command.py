@@ -15,10 +15,13 @@ import yaml
 from padless.config import RunConfig
 from padless.engines.vllm.checks import DEFAULT_MAX_STOP_STRINGS
 from padless.engines.vllm.lora import max_lora_rank, why_no_lora_server
+from padless.engines.vllm.nccl_version import LIBRARY_VARIABLE, find_nccl
 from padless.errors import UserError, first_line
-from padless.model.loading import compute_dtype, load_config
+from padless.model.loading import build_meta_model, compute_dtype, load_config
+from padless.model.memory_estimate import attention_width
 from padless.model.source import adapter_stack, tokenizer_source
 from padless.model.validation import validate_model_settings
+from padless.parallel.device import smallest_gpu_memory
 from padless.parallel.loopback import LOOPBACK, is_loopback, loopback_variables
 from padless.terminal import printable, warn
 
@@ -40,6 +43,9 @@ SHARDED_SIZES = (
     *("linear_num_key_heads", "linear_num_value_heads", "mamba_n_heads", "mamba_num_heads"),
 )
 OTHER_PARALLEL_FLAGS = ("--pipeline-parallel-size", "--prefill-context-parallel-size")
+DEFAULT_UTILIZATION = 0.9  # about the share of a GPU's memory that vLLM takes
+MODEL_SHARE = 0.6  # of that memory, for the weights and one longest sequence. The rest caches more sequences
+FP32_NAMES = ("float32", "float")
 
 Flags = dict[str, Any]  # True is a flag without a value, and a false value omits the flag
 
@@ -115,10 +121,29 @@ def _read_config_flags(path: Path) -> dict[str, str]:
     return flags
 
 
-def choose_parallel_sizes(gpus: int, model_config: Any, user_flags: UserFlags) -> tuple[int, int]:
-    """Return a server's tensor-parallel and data-parallel sizes: the user's, or else ones that use all GPUs.
+def gpus_per_replica(cfg: RunConfig, max_model_len: int, user_flags: UserFlags) -> float:
+    """Return how many GPUs, as a fraction, one replica of the model needs for its weights and KV cache."""
+    config = load_config(cfg.model)
+    text = config.get_text_config()
+    kv_values = 2 * text.num_hidden_layers * attention_width(text, "num_key_value_heads") * max_model_len
+    values = build_meta_model(cfg.model, config).num_parameters() + kv_values
+    dtype = user_flags.get("--dtype") or _model_flags(cfg, gpus=1)["--dtype"]
+    try:
+        usable = smallest_gpu_memory() * float(
+            user_flags.get("--gpu-memory-utilization") or DEFAULT_UTILIZATION
+        )
+        return values * (4 if dtype in FP32_NAMES else 2) / (MODEL_SHARE * usable)
+    except (ValueError, ZeroDivisionError):
+        raise UserError("--gpu-memory-utilization takes a number above 0, such as 0.8.") from None
 
-    Tensor parallelism is preferred: it has a single prefix cache, fits the largest models and opens no port.
+
+def choose_parallel_sizes(
+    gpus: int, model_config: Any, user_flags: UserFlags, needed: float = math.inf
+) -> tuple[int, int]:
+    """Return the tensor-parallel size and the number of replicas: the user's, or else ones that use all GPUs.
+
+    Each replica gets the fewest GPUs that are at least `needed`, or else the most that can shard the model.
+    Replicas generate without communicating, while tensor parallelism needs two all-reduces in each layer.
     """
     tensor, data = user_flags.number("--tensor-parallel-size"), user_flags.number("--data-parallel-size")
     other = math.prod(user_flags.number(flag) or 1 for flag in OTHER_PARALLEL_FLAGS)
@@ -132,25 +157,25 @@ def choose_parallel_sizes(gpus: int, model_config: Any, user_flags: UserFlags) -
         )
     left = gpus // taken
     if not tensor:
-        sizes = (2**power for power in range(left.bit_length()))  # these divide vLLM's padded vocabulary
-        tensor = max(size for size in sizes if left % size == 0 and _can_shard(model_config, size))
+        powers = (2**power for power in range(left.bit_length()))  # these divide vLLM's padded vocabulary
+        sizes = [size for size in powers if left % size == 0 and _can_shard(model_config, size)]
+        tensor = next((size for size in sizes if size * other >= needed), sizes[-1])
         left //= tensor
     if data and left > 1:
         warn(f"With these parallel sizes, vLLM uses only {gpus // left} of its {gpus} GPUs.")
     return tensor, data or left
 
 
-def split_among_servers(gpus: list[str], model_config: Any, user_flags: UserFlags) -> list[list[str]]:
-    """Divide the GPUs into one list for each data-parallel replica, which becomes its own server.
+def count_servers(jobs: list[RunConfig], max_model_len: int, gpus: int, user_flags: UserFlags) -> int:
+    """Return how many servers to start on `gpus` GPUs: one for each replica of the model that they can hold.
 
     vLLM's own data parallelism would spread one prompt's samples over several prefix caches, and opens a port
     on every network interface. It is used only if the user asks for it.
     """
-    if "--data-parallel-size" in user_flags:
-        return [gpus]
-    _, count = choose_parallel_sizes(len(gpus), model_config, user_flags)
-    size = len(gpus) // count
-    return [gpus[number * size :][:size] for number in range(count)]
+    if gpus < 2 or "--data-parallel-size" in user_flags:
+        return 1
+    needed = gpus_per_replica(jobs[0], max_model_len, user_flags)
+    return choose_parallel_sizes(gpus, load_config(jobs[0].model), user_flags, needed)[1]
 
 
 def spans_machines(user_flags: UserFlags) -> bool:
@@ -219,8 +244,8 @@ def build_server_command(
         if is_loopback(host) and "--data-parallel-size" not in user_flags:
             raise UserError(
                 f"The {gpus} visible GPUs would run {data_parallel} data-parallel copies of this model, for "
-                "which vLLM opens a port on every network interface. Start a server for each copy, with "
-                "its own CUDA_VISIBLE_DEVICES, as --vllm-gpus does. Or accept the open port by adding -- "
+                "which vLLM opens a port on every network interface. List a port for each copy in "
+                "engine.url, so that each is a server of its own. Or accept the open port by adding -- "
                 f"-dp {data_parallel}."
             )
         # By default vLLM starts an API server for each replica, and then cannot load adapters at run time.
@@ -230,7 +255,7 @@ def build_server_command(
     env = dict(FIXED_ENV)
     if (stops := max(len(job.rollout.stop) for job in jobs)) > DEFAULT_MAX_STOP_STRINGS:
         env["VLLM_MAX_STOP_STRINGS"] = str(stops)
-    fp32_on_gpu = bool(gpus) and (user_flags.get("--dtype") or flags["--dtype"]) in ("float32", "float")
+    fp32_on_gpu = bool(gpus) and (user_flags.get("--dtype") or flags["--dtype"]) in FP32_NAMES
     if _should_enable_lora(jobs, model_config, user_flags, fp32_on_gpu, data_parallel > 1):
         flags |= {"--enable-lora": True, "--max-lora-rank": max_lora_rank(max(job.lora.rank for job in jobs))}
         env["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
@@ -239,6 +264,8 @@ def build_server_command(
     flags["--weight-transfer-config"] = nccl and '{"backend": "nccl"}'
     # Over NCCL, vLLM expects every weight in each update, but a run sends no vision or audio encoder.
     flags["--language-model-only"] = nccl and model_config.get_text_config() is not model_config
+    if nccl and not os.environ.get(LIBRARY_VARIABLE) and (library := find_nccl()) and library.suits_vllm:
+        env[LIBRARY_VARIABLE] = library.path
     if not is_loopback(host):
         warn(f"vLLM's weight routes have no authentication: anyone who reaches {host}:{port} can use them.")
     if not spans_machines(user_flags):
