@@ -22,9 +22,8 @@ def test_every_model_of_a_run_is_compiled_and_matches_the_cpu_run(recipe, roles,
     assert "Compiling" not in lab.run(recipe, tmp_path / "cpu", *settings).stdout
     result = lab.run(recipe, run := tmp_path / "gpu", *settings, "train.compile=true", gpu="", ranks=ranks)
     assert all(f"Compiling the {role}." in result.stdout for role in roles)
-    assert facts(run)["kernels"][0] == COMPILED and not [
-        path for path in facts(run)["refused"] if COMPILED in path
-    ]
+    assert facts(run)["kernels"][0] == COMPILED and facts(run)["kernels"][-1] == "compiled decoding"
+    assert not [path for path in facts(run)["refused"] if "compiled" in path]
     assert all(card["compiled"] for card in card_counts(result))
     assert_same_run(run, tmp_path / "cpu")
 

@@ -1,6 +1,7 @@
 """Generation under CUDA graphs."""
 
 import gc
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -8,16 +9,27 @@ import torch
 
 from padless.batch import Batch
 from padless.engines.interface import Workload
-from padless.engines.local import fast_decoder, paged_attention
+from padless.engines.local import attention_metadata, decoder_cache, fast_decoder, paged_attention, sampling
 from padless.engines.local.checks import check_decode_attention
 from padless.engines.local.cuda_graphs import capture_graph
 from padless.engines.local.fast_decoder import GPU_BURST
 from padless.engines.local.prefill import split_into_passes
-from padless.engines.local.select_decoder import FAST, FLASH, GRAPHS, SPLIT_KV
+from padless.engines.local.select_decoder import (
+    COMPILED,
+    FAST,
+    FLASH,
+    GRAPHS,
+    SPLIT_KV,
+    accelerate_decoder,
+    select_decoder,
+)
 from padless.kernels.attention import AttentionLayer, AttentionOptions, Unsupported
+from padless.model.blocks import run_in_fp32
+from padless.model.compile import Compiler
+from padless.model.fsdp import ReplicatedModel
 from padless.selftest import oracle
 from padless.selftest.models import build_requests, request_to_sequence, run_requests
-from tests.building import Letters, engine, engine_and_checks, learner
+from tests.building import Letters, checked, engine, engine_and_checks, learner, ranks
 from tests.pretend_gpu import CUDA, flash, off_the_card
 from tests.pretend_gpu.cache_reads import CacheReads
 from tests.pretend_gpu.graphs import Graph
@@ -199,12 +211,92 @@ def test_the_start_up_check_frees_its_cuda_graph_before_the_first_rollout(gpu):
         gc.enable()
 
 
-def test_a_mixture_of_experts_decodes_without_cuda_graphs(gpu):
-    model = tiny_model("mixtral", num_local_experts=4, num_experts_per_tok=2)
-    source, checks = engine_and_checks(model)
-    assert source.decoder.name == FAST and "expert" in checks.refused[GRAPHS]
-    logprobs, batch = sampled(source)
-    assert gap(logprobs, model, batch) < 1e-5
+@pytest.mark.parametrize(
+    ("gpu", "dtype", "has_graphs"),
+    [({}, BF16, True), ({}, FP32, False), ({"hopper": False}, BF16, False)],
+    indirect=["gpu"],
+)
+def test_a_mixture_of_experts_gets_cuda_graphs_only_where_its_kernel_does_not_sync(gpu, dtype, has_graphs):
+    model = tiny_model("mixtral", num_local_experts=2, num_experts_per_tok=2, num_hidden_layers=1)
+    source, checks = engine_and_checks(model, dtype=dtype)
+    assert source.decoder.name == FAST and (GRAPHS in source.decoder.kernels) == has_graphs
+    assert has_graphs or "sync" in checks.refused[GRAPHS]
+    gpu.syncs.clear()
+    logprobs, batch = sampled(source, GPU_BURST)
+    assert gap(logprobs, model, batch) < (0.05 if dtype == BF16 else 1e-5)
+    assert gpu.syncs.total() == 1 or not has_graphs
+
+
+@pytest.mark.parametrize("name", ["sinks", "shared_keys"])
+def test_flash_decoding_with_sliding_windows_is_exact_for_requests_that_share_blocks(name, gpu, monkeypatch):
+    """In fp32, which only the pretend kernel takes. Gemma 4's wide heads run on matmuls."""
+    monkeypatch.setattr(flash, "ITEM_SIZE", 4)
+    monkeypatch.setattr(attention_metadata, "MAX_HEAD_DIM", 8)
+    model = tiny_model(name, sliding_window=11)
+    source = engine(model)
+    source.decoder = source.decoder.using("", flash=True, split_kv=name == "sinks", block_size=8)
+    for request in play(source, episodes=4, turns=2):
+        with off_the_card():
+            expected = oracle.logprobs(model, request_to_sequence(request), request.temperature or 1.0)
+        torch.testing.assert_close(torch.tensor(request.logprobs), expected.float(), atol=2e-4, rtol=0)
+    assert gpu.calls["flash forward"]
+
+
+def test_requests_at_different_positions_each_see_their_own_window_of_a_shared_prefix(gpu, monkeypatch):
+    monkeypatch.setattr(flash, "ITEM_SIZE", 4)
+    model, reads = tiny_model("windowed", num_hidden_layers=1, sliding_window=24), CacheReads()
+    source, prefix = engine(model, ENDLESS), list(range(1, 100))
+    source.decoder = source.decoder.using("", flash=True, block_size=32)
+    prompts = [[*prefix, *[200 + extra] * extra] for extra in (1, 2, 9, 30)]
+    for request in run_requests(reads.watching(source), build_requests(prompts, 2, GPU_BURST + 4)):
+        with off_the_card():
+            expected = oracle.logprobs(model, request_to_sequence(request))
+        torch.testing.assert_close(torch.tensor(request.logprobs), expected.float(), atol=2e-4, rtol=0)
+    bytes_per_token = 2 * model.config.num_key_value_heads * model.config.head_dim * 4
+    assert max(read for read, _ in reads.steps) <= 8 * (24 + 2) * bytes_per_token
+
+
+def test_decoding_by_matmuls_makes_no_fp32_copy_of_the_kv_cache(gpu):
+    source, reads = engine(tiny_model("capped", num_hidden_layers=1), ENDLESS, BF16), CacheReads()
+    sampled(reads.watching(source), 3)
+    assert reads.operators == {"aten::bmm.dtype_out", "aten::bmm.out"}
+
+
+@pytest.mark.parametrize("gpu", [{"gib": 2**-5}], indirect=True)
+def test_the_kv_cache_takes_the_free_memory_and_shrinks_if_a_step_then_runs_out(gpu, monkeypatch, caplog):
+    monkeypatch.setattr(decoder_cache, "WORKING_BYTES", 2**21)
+    model, prompts = tiny_model(num_hidden_layers=1), PROMPTS[:2]
+    with mock.patch.object(gpu, "gib", 1):
+        source = engine(model, ENDLESS)
+    expected = [request.ids for request in run_requests(source, build_requests(prompts, 2, 2 * GPU_BURST))]
+
+    requests, free = build_requests(prompts, 2, 2 * GPU_BURST), gpu.free
+    with source.session(Workload(4, 2**16)):
+        for request in requests:
+            source.add_request(request)
+        source.step()
+        assert source._decoders.decoder.nbytes == pytest.approx(free - 2**21, rel=0.01)
+        gpu.taken_gib = (gpu.free - 100) / 2**30  # another process takes the rest
+        while source.has_unfinished_requests:
+            source.step()
+        assert source._decoders.decoder.nbytes < 0.8 * free
+    assert gpu.calls["out of memory"] == 1 and "smaller KV cache" in caplog.text
+    assert [request.ids for request in requests] == expected
+
+
+def test_compiled_decoding_is_disabled_if_it_samples_other_tokens(gpu, monkeypatch):
+    policy, probe, checks, layout, _ = checked(tiny_model(num_hidden_layers=1), dtype=BF16)
+    with run_in_fp32(policy, CUDA):
+        decoder = select_decoder(probe, checks, layout, BF16)
+    weights, policy.compiler = ReplicatedModel(policy, ranks(), BF16), Compiler(policy)
+    assert accelerate_decoder(decoder, probe, checks, weights).kernels[-2:] == (GRAPHS, COMPILED)
+
+    noise = sampling._gumbel_noise
+    monkeypatch.setattr(
+        sampling, "_gumbel_noise", lambda seeds, *rest: noise(seeds + torch.compiler.is_compiling(), *rest)
+    )
+    assert accelerate_decoder(decoder, probe, checks, weights).kernels[-1] == GRAPHS
+    assert checks.refused[COMPILED] == "it samples other tokens than eager code does from the same logits"
 
 
 @pytest.mark.parametrize(("name", "dtype", "most"), [("qwen3_5", BF16, 0.1), ("granite4", FP32, 1e-5)])

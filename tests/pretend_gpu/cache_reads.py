@@ -14,6 +14,7 @@ class CacheReads(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.steps, self._cache, self._read = [], set(), 0
+        self.operators = set()  # the names of those that read the cache
 
     def watching(self, engine):
         """Return a copy of the engine whose decode steps are counted."""
@@ -54,6 +55,7 @@ class CacheReads(TorchDispatchMode):
                 self._read += int(keys.sum()) * sum(x.shape[-2:].numel() * x.itemsize for x in cached)
             elif not any(map(self._is_cached, tensors_in(result))):  # neither a view nor a write
                 self._read += sum(states.nbytes for states in cached)
+                self.operators |= {operator.name()} if cached else set()
         return result
 
     def _is_cached(self, tensor):

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from padless.kernels import opaque_op
 from tests.pretend_gpu.card import tensors_in
 
 
@@ -27,6 +28,9 @@ class Recorder(TorchDispatchMode):
         self.graph = graph
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator.namespace == "padless":  # a graph records the kernels inside a custom operator
+            with self:
+                return opaque_op._call._init_fn(*args)
         result = operator(*args, **kwargs or {})
         given = {tensor.untyped_storage().data_ptr() for tensor in tensors_in(args)}
         outputs = tensors_in(result)

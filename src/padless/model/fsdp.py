@@ -39,9 +39,13 @@ from padless.model.blocks import (
     transformer_blocks,
 )
 from padless.model.heads import WITH_WEIGHTS, Policy, Scorer
+from padless.model.lora.apply import merge_expert_adapters
+from padless.parallel.device import free_gpu_memory
 from padless.parallel.ranks import Ranks
 
 S = TypeVar("S", bound=Scorer)
+
+MERGED_EXPERTS_CPU_BYTES = 2**31  # on a GPU, the merged copies may take half of the free memory
 
 
 class ParallelModel(ABC, Generic[S]):
@@ -84,6 +88,14 @@ class ParallelModel(ABC, Generic[S]):
 
         `into` may have the parameters that an earlier call provided. The weights then keep their addresses.
         """
+
+    @contextmanager
+    def for_generation(self, into: Mapping[str, Tensor] | None = None) -> Iterator[S]:
+        """Provide the model as `unsharded` does, with any adapters of experts merged if there is room."""
+        device = self.ranks.device
+        room = free_gpu_memory(device) / 2 if device.type == "cuda" else MERGED_EXPERTS_CPU_BYTES
+        with self.unsharded(into) as model, merge_expert_adapters(model, self.sharded, room):
+            yield model
 
     @abstractmethod
     def for_memory_trial(self, ballast: int) -> AbstractContextManager[S]:

@@ -11,8 +11,11 @@ from padless.kernels.fused_head import FusedHead
 from padless.layout.inputs import Layout
 from padless.model.activation_checkpoint import apply_activation_checkpointing
 from padless.model.heads import Policy
-from padless.model.lora.apply import adapted_parameters, add_lora, disable_adapters
-from tests.building import awkward_batch, learner_of
+from padless.model.lora import apply
+from padless.model.lora.apply import adapted_parameters, add_lora, disable_adapters, merge_expert_adapters
+from padless.selftest import oracle
+from padless.selftest.models import build_requests, request_to_sequence, run_requests
+from tests.building import awkward_batch, engine, learner_of
 from tests.model.adapters import perturb
 from tests.model.test_compile import assert_exact, compiled, logprobs, no_graphs_left_over  # noqa: F401
 from tests.tiny import tiny_model
@@ -42,6 +45,23 @@ def test_expert_adapters_match_pefts_gradient_and_can_be_disabled(name, compiles
         torch.testing.assert_close(policy.score(batch), logprobs(tiny_model(name), batch), atol=2e-4, rtol=0)
     apply_activation_checkpointing(policy.weights.module)
     assert_exact(policy, theirs, batch)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_generation_merges_expert_adapters_once_and_leaves_the_base_weights_as_they_were(name, monkeypatch):
+    ours, theirs = adapted(name)
+    source, sums, add = engine(ours), [], apply._adapted_weight
+    monkeypatch.setattr(apply, "_adapted_weight", lambda layer: sums.append(layer.num_experts) or add(layer))
+    before = copy.deepcopy(source.weights.module.state_dict())
+    for request in run_requests(source, build_requests([[5, 6, 7]], 2, 5)):
+        expected = oracle.logprobs(theirs, request_to_sequence(request))
+        torch.testing.assert_close(torch.tensor(request.logprobs), expected.float(), atol=2e-4, rtol=0)
+    assert sum(experts > 1 for experts in sums) == 2 * ours.config.num_hidden_layers
+    torch.testing.assert_close(source.weights.module.state_dict(), before, atol=0, rtol=0)
+
+    batch = awkward_batch().select([0])
+    with merge_expert_adapters(ours, in_place=True, max_bytes=0):  # as on the weights that FSDP has gathered
+        torch.testing.assert_close(logprobs(ours, batch), logprobs(theirs, batch), atol=2e-4, rtol=0)
 
 
 def test_expert_adapters_compile():

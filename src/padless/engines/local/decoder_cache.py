@@ -41,12 +41,12 @@ class DecoderCache:
         """Provide the unsharded policy for one rollout. All ranks must call it."""
         if self._device.type == "cuda":
             self._training_bytes = max(self._training_bytes, lap_peak_memory(self._device) - self._kept_bytes)
-            if self._weights.sharded and not self.decoder:
-                # Or the gathered weights would split torch's cached memory, which then cannot be given back.
+            if not self.decoder:
+                # Or copies of the weights would split torch's cached memory, which then cannot be given back.
                 torch.cuda.empty_cache()
         keeps = False
         try:
-            with self._weights.unsharded(self._gathered) as policy:
+            with self._weights.for_generation(self._gathered) as policy:
                 yield policy
                 keeps = self._keep(policy)
         finally:

@@ -146,11 +146,8 @@ class FlashBackend:
         if options.window:  # the kernel starts to read each block at the window's edge
             edges = step.distances + (1 - options.window)
             skipped = edges.clamp(min=0).minimum(lengths - 1)
-            first_slots, lengths, is_visible = (
-                first_slots + skipped,
-                lengths - skipped,
-                is_visible & (edges < lengths),
-            )
+            is_visible &= edges < lengths
+            first_slots, lengths = first_slots + skipped, lengths - skipped
         self._pairs = pairs.view(rows, width).where(is_visible, -1)
 
         # `heads` counts KV heads, and `queries` the query heads that share each of them. FlashAttention gets

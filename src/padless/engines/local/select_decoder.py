@@ -102,7 +102,7 @@ def accelerate_decoder(
     on_gpu, compiles = probe.device.type == "cuda", weights.module.is_compiled
     if decoder.name != FAST or not (on_gpu or compiles):
         return decoder
-    with weights.unsharded() as policy, torch.no_grad():
+    with weights.for_generation() as policy, torch.no_grad():
         make = partial(decoder.make, block_size=PROBE_BLOCK_SIZE)
         if on_gpu and checks.passes(GRAPHS, check_cuda_graphs, probe, policy, make):
             decoder = decoder.using(GRAPHS, capture=capture_graph)

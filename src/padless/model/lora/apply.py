@@ -10,7 +10,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -271,6 +271,32 @@ def disable_expert_recomputation(block: nn.Module) -> None:
 def adapted_parameters(module: nn.Module) -> list[Tensor]:
     """Return the parameters that peft adapts through `target_parameters`: stacked experts and routers."""
     return [wrapper.get_param() for wrapper in _wrappers(module)]
+
+
+@contextmanager
+def merge_expert_adapters(module: nn.Module, in_place: bool, max_bytes: float) -> Iterator[None]:
+    """Add the experts' LoRA adapters to their weights once, for many forward passes without gradients.
+
+    Each pass would otherwise compute the same sums, which triples the memory traffic of a decode step. Use
+    `in_place` only on a copy of the model. Without it the sums are stored beside the weights, and nothing is
+    merged if they need more than `max_bytes`.
+    """
+    wrappers = [wrapper for wrapper in _wrappers(module) if wrapper.num_experts > 1]
+    if not in_place and sum(wrapper.get_param().nbytes for wrapper in wrappers) > max_bytes:
+        wrappers = []
+    with ExitStack() as undo:
+        for wrapper in wrappers:
+            with torch.no_grad():
+                weight, merged = wrapper.get_param(), _adapted_weight(wrapper)
+                if in_place:
+                    weight.copy_(merged)
+                else:
+                    undo.callback(setattr, weight, "data", weight.data)
+                    weight.data = merged
+                del merged
+            undo.callback(setattr, wrapper, "_disable_adapters", False)
+            wrapper._disable_adapters = True
+        yield
 
 
 def _wrappers(module: nn.Module) -> Iterator[Any]:
