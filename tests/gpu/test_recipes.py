@@ -5,7 +5,7 @@ import json
 import pytest
 
 from padless.layout.microbatch import DENSE_LAYOUTS, LAYOUTS
-from tests.recipes.lab import RECIPES, assert_same_run, card_counts, lines
+from tests.recipes.lab import RECIPES, assert_same_run, card_counts, edited, lines
 
 EVERY_LAYOUT = ["-m", f"padding={','.join(LAYOUTS)}", "train.max_steps=1"]
 DEFAULTS = ["train.precision=auto", "microbatch.max_tokens=null"]
@@ -68,11 +68,22 @@ def test_lora_and_eval_only_runs_use_the_fast_gpu_kernels(recipe, lab, tmp_path)
     assert len(lines(scored, "samples.jsonl")) == 3
 
 
-def test_sharded_ranks_and_a_resume_match_the_cpu_run(lab, tmp_path):
-    lab.run("ppo", tmp_path / "cpu", "eval.every=2")
-    run, how = tmp_path / "gpu", {"ranks": 2, "gpu": ""}
-    result = lab.run("ppo", run, "train.max_steps=2", **how)
+# Inserted into a copy of ppo.py, after its loop.
+KEPT_GRAPHS = """
+    graphs = []
+    for _ in range(2):
+        run.generator.generate(step.examples, step.key)
+        graphs.append(run.models.engine._decoders.decoder.graphs)
+    assert graphs[0] is graphs[1]
+
+if __name__"""
+
+
+def test_sharded_ranks_keep_their_cuda_graphs_and_match_the_cpu_run_after_a_resume(lab, tmp_path):
+    lab.run("ppo", tmp_path / "cpu", "train.max_steps=4", "eval.every=3")
+    run, how = tmp_path / "gpu", {"gpu": "", "script": edited("ppo", "\nif __name__", KEPT_GRAPHS, tmp_path)}
+    result = lab.run("ppo", run, "train.max_steps=3", ranks=2, **how)  # the third gathers into kept weights
     assert "pretend GPU x 2, sharded by FSDP2" in result.stdout
     assert all(card["replay"] for card in card_counts(result))
-    lab.run("ppo", run, f"checkpoint.resume={run}", gpu="")
+    lab.run("ppo", run, f"checkpoint.resume={run}", "train.max_steps=4", **how)
     assert_same_run(run, tmp_path / "cpu")
