@@ -5,11 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from gpu_cases import STOP_IDS, Case, Result, narrow_twin, scripted_requests
+from gpu_cases import STOP_IDS, Case, Result, decoding, scripted_requests, select_decoder
 
 from padless.batch import Batch
-from padless.engines.local.select_decoder import COMPILED, GRAPHS, DecoderChoice
+from padless.engines.local.select_decoder import GRAPHS, DecoderChoice
 from padless.model.limits import attention_windows
 from padless.model.memory_estimate import GIB, attention_width
 from padless.parallel.ranks import Ranks
@@ -18,24 +17,19 @@ from padless.selftest.cost.generation import H100_WITH_HOST, GenerationCounter
 from padless.selftest.cost.inductor import CountingBackend
 from padless.selftest.cost.learners import H100_MEMORY, H100Run
 from padless.selftest.cost.timing import Cost
-from padless.selftest.models import PreparedModel, build_engine
+from padless.selftest.models import build_engine, run_requests
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))
 from tests.pretend_gpu import pretend_gpu
 
 
-def select_decoder_on_h100(config: Any) -> tuple[DecoderChoice, dict[str, str]]:
-    """Run the start-up checks on the tests' simulated GPU. Return their choice, and what they refused."""
-    model = narrow_twin(config)
+def select_decoder_on_h100(config: Any, backend: CountingBackend | None) -> DecoderChoice:
     with pretend_gpu():
-        prepared = PreparedModel(model, Ranks(), torch.bfloat16)
-    return prepared.decoder, prepared.checks.refused
+        return select_decoder(config, Ranks(), compiles=bool(backend))
 
 
-def counted(decoder: DecoderChoice, counter: GenerationCounter, compiles: bool) -> DecoderChoice:
-    """Return `decoder` with its CUDA graphs going to `counter`, and compiled if the run compiles."""
-    if compiles:
-        decoder = decoder.using(COMPILED, compiled=True)
+def counted(decoder: DecoderChoice, counter: GenerationCounter) -> DecoderChoice:
+    """Return `decoder` with its CUDA graphs, if the checks allowed any, captured by `counter`."""
     return decoder.using("", capture=counter.capture) if GRAPHS in decoder.kernels else decoder
 
 
@@ -64,32 +58,22 @@ def cache_bytes_to_read(config: Any, lengths: Any) -> int:
 
 def count_decode_step(case: Case, batch: Batch, backend: CountingBackend | None, profile: bool) -> Result:
     """Return the mean cost of a decode step, over one burst that neither prefills nor captures a graph."""
-    (decoder, refused), (requests, workload) = (
-        select_decoder_on_h100(case.model_config),
-        scripted_requests(case, batch),
-    )
-    counter = GenerationCounter()
+    decoder, counter = select_decoder_on_h100(case.model_config, backend), GenerationCounter()
     counter.skips_prefill = True
     with meta_ranks() as ranks:
         weights = H100Run(case.cfg, case.model_config, ranks, backend=backend).policy().weights
-        engine = build_engine(
-            weights, counted(decoder, counter, bool(backend)), STOP_IDS, cache_gib=H100_MEMORY / GIB
-        )
-        with counter.watching(used_bytes=0), engine.session(workload):
-            for request in requests:
-                engine.add_request(request)
-            engine.step()
+        engine = build_engine(weights, counted(decoder, counter), STOP_IDS, cache_gib=H100_MEMORY / GIB)
+        with counter.watching(used_bytes=0), decoding(engine, batch) as run_burst:
             captures = None
             while captures != counter.captures:
-                captures, replays, first = counter.captures, counter.replays, len(requests[0].ids)
+                captures = counter.captures
                 counter.lap()
-                engine.step()
-    assert {len(request.ids) for request in requests} == {len(requests[0].ids)}, "some rows did not decode"
-    cost, positions = counter.laps(H100_WITH_HOST)[-1], np.arange(first, len(requests[0].ids))
+                positions = run_burst()
+    cost = counter.laps(H100_WITH_HOST)[-1]
     if profile:
         print(f"{len(positions)} decode steps\n{cost.table()}", flush=True)
     result = summarise(cost, len(positions))
-    lengths = np.array([len(request.prompt) for request in requests])[:, None] + positions
+    lengths = np.add.outer([len(row.tokens) for row in batch.sequences], positions)
     needed = cache_bytes_to_read(case.model_config, lengths) / len(positions) / 1e9
     attention, sampling = result["parts"]["attention"], result["parts"]["sampling"]
     assert attention["gigabytes"] >= needed, "attention's lengths were not tracked"
@@ -98,15 +82,15 @@ def count_decode_step(case: Case, batch: Batch, backend: CountingBackend | None,
         "sampling_gigabytes": sampling["gigabytes"],
         "cache_gigabytes": needed,
         "attention_over_cache": attention["gigabytes"] / needed,
-        "graph": counter.replays > replays,
-        "rows": len(requests),
-        "refused": refused,
+        "graph": counter.replays > 0,
+        "rows": len(batch),
+        "kernels": decoder.kernels,
     }
 
 
 def count_rollout(case: Case, batch: Batch, backend: CountingBackend | None, profile: bool) -> Result:
     """Return the cost of generating `batch` on the slowest rank, for which the others wait."""
-    decoder, _ = select_decoder_on_h100(case.model_config)
+    decoder = select_decoder_on_h100(case.model_config, backend)
     counters = [count_rank(case, batch, rank, decoder, backend) for rank in range(case.ranks)]
     costs = [counter.cost(H100_WITH_HOST) for counter in counters]
     cost, counter = max(zip(costs, counters), key=lambda pair: pair[0].seconds)
@@ -125,13 +109,10 @@ def count_rollout(case: Case, batch: Batch, backend: CountingBackend | None, pro
 def count_rank(
     case: Case, batch: Batch, rank: int, decoder: DecoderChoice, backend: CountingBackend | None
 ) -> GenerationCounter:
-    counter, (requests, workload) = GenerationCounter(), scripted_requests(case, batch, rank)
+    counter = GenerationCounter()
     with meta_ranks(rank, case.ranks) as ranks:
         run = H100Run(case.cfg, case.model_config, ranks, backend=backend)
-        engine = build_engine(run.policy().weights, counted(decoder, counter, bool(backend)), STOP_IDS)
-        with counter.watching(run.bytes_while_generating), engine.session(workload):
-            for request in requests:
-                engine.add_request(request)
-            while engine.has_unfinished_requests:
-                engine.step()
+        engine = build_engine(run.policy().weights, counted(decoder, counter), STOP_IDS)
+        with counter.watching(run.bytes_while_generating):
+            run_requests(engine, scripted_requests(batch, rank, case.ranks))
     return counter

@@ -6,7 +6,8 @@ A case is a model architecture, a batch, and what to run on it: an update, a dec
 import argparse
 import copy
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
@@ -22,12 +23,15 @@ from versus_cases import gsm8k_fewshot_prompts, gsm8k_solutions, hh_pairs
 from padless.batch import Batch, Sequence, Tokens
 from padless.config import DistillLossConfig, DPOLossConfig, LoraConfig, PolicyLossConfig, RunConfig
 from padless.divergence import Divergence
-from padless.engines.interface import Workload
+from padless.engines.interface import Engine, Request, Workload
+from padless.engines.local.select_decoder import COMPILED, DecoderChoice
 from padless.learner import Learner
 from padless.losses import divergence_loss, dpo_loss, pair_weights, policy_loss, sft_loss, token_weights
+from padless.parallel.ranks import Ranks
 from padless.rollout.generator import assign_ranks
 from padless.selftest.cost.generation import ScriptedRequest
 from padless.selftest.cost.learners import H100Run
+from padless.selftest.models import PreparedModel
 
 GROUP_SIZE, PAIRS, PROMPTS = 8, 128, 32  # as in a step of the recipes with their default settings
 MAX_NEW_TOKENS = 2048
@@ -208,43 +212,64 @@ class Case:
     kind: Literal["update", "decode", "step"] = "update"
 
 
-def narrow_twin(config: Any) -> Any:
-    """Return a model with random weights and the attention layers of `config`, but otherwise tiny.
+def select_decoder(config: Any, ranks: Ranks, compiles: bool) -> DecoderChoice:
+    """Return the decoder that the start-up checks choose for a model on the device of `ranks`.
 
-    The engine chooses its kernels by checks that need real values, which this model gives in seconds.
+    The checks need real values. They run on a tiny model with the same attention layers, in seconds.
     """
     config = copy.deepcopy(config)
     config.update({name: size for name, size in NARROW.items() if hasattr(config, name)})
     torch.manual_seed(0)
-    return AutoModelForCausalLM.from_config(config).eval()
+    decoder = PreparedModel(AutoModelForCausalLM.from_config(config).eval(), ranks, torch.bfloat16).decoder
+    return decoder.using(COMPILED, compiled=True) if compiles else decoder
 
 
-def scripted_requests(case: Case, batch: Batch, rank: int = 0) -> tuple[list[ScriptedRequest], Workload]:
-    """Return one rank's generation requests for a case, and their bounds.
-
-    In a whole step, each reply ends at the length that it has in `batch`.
-    """
-    if case.kind == "decode":
-        scripts, limit = [(row.tokens, DECODE_TOKENS) for row in batch.sequences], DECODE_TOKENS
-    else:
-        ranks = assign_ranks(len(batch) // GROUP_SIZE, GROUP_SIZE, case.ranks, splits_groups=True)
-        rows = zip(batch.sequences, batch.response_lengths.tolist(), ranks)
-        scripts, limit = [(row.tokens[:-n], n) for row, n, owner in rows if owner == rank], MAX_NEW_TOKENS
-    requests = [
-        ScriptedRequest(prompt, seed, limit, 1.0, length=n) for seed, (prompt, n) in enumerate(scripts)
+def scripted_requests(batch: Batch, rank: int = 0, ranks: int = 1) -> list[Request]:
+    """Return one rank's requests for generating `batch`. Each reply ends at the length that it has there."""
+    owners = assign_ranks(len(batch) // GROUP_SIZE, GROUP_SIZE, ranks, splits_groups=True)
+    rows = zip(batch.sequences, batch.response_lengths.tolist(), owners)
+    return [
+        ScriptedRequest(row.tokens[:-length], seed, MAX_NEW_TOKENS, 1.0, length=length)
+        for seed, (row, length, owner) in enumerate(rows)
+        if owner == rank
     ]
-    return requests, Workload(len(requests), max(len(prompt) for prompt, _ in scripts) + limit, False)
+
+
+@contextmanager
+def decoding(engine: Engine, batch: Batch) -> Iterator[Callable[[], range]]:
+    """Prefill the rows of `batch`, and provide a function that continues them by one burst of decode steps.
+
+    The function returns the positions, in the completions, of the tokens that it sampled.
+    """
+    requests = [
+        ScriptedRequest(row.tokens, seed, DECODE_TOKENS, 1.0, length=DECODE_TOKENS)
+        for seed, row in enumerate(batch.sequences)
+    ]
+
+    def run_burst() -> range:
+        first = len(requests[0].ids)
+        engine.step()
+        ends = {len(request.ids) for request in requests}
+        if len(ends) > 1 or first in ends:
+            raise RuntimeError("Not all rows decoded. The KV cache is too small, or they have all finished.")
+        return range(first, ends.pop())
+
+    with engine.session(Workload(len(requests), batch.longest + DECODE_TOKENS)):
+        for request in requests:
+            engine.add_request(request)
+        run_burst()
+        yield run_burst
 
 
 def decode_step(model_config: Any, build_batch: Callable[..., Batch], **sizes: int) -> Case:
-    """Return the case of one decode step of a frozen model, with a KV cache that holds every row."""
+    """Return the case of one decode step, with a KV cache that holds every row."""
     return Case(model_config, partial(build_batch, **sizes), kind="decode")
 
 
 def whole_step(model_config: Any, ranks: int) -> Case:
     """Return the case of a GRPO step with a reference model, on 64 prompts with 8 replies each."""
     batch = partial(short_prompts, prompts=64)
-    return Case(model_config, batch, grpo_with_reference, ranks, True, WithReference(), "step")
+    return Case(model_config, batch, grpo_with_reference, ranks, ranks == 1, WithReference(), "step")
 
 
 CASES = {

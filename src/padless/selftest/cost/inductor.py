@@ -5,7 +5,7 @@ It runs Inductor on fake CUDA tensors up to the point where Inductor would write
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
@@ -24,6 +24,7 @@ from torch._inductor.graph import GraphLowering
 from torch._inductor.runtime.hints import DeviceProperties
 from torch._inductor.runtime.runtime_utils import last_power_of_2
 from torch._inductor.virtualized import V
+from torch._ops import OpOverload
 from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -75,15 +76,18 @@ class Schedule:
     symbols: dict[sympy.Symbol, tuple[int, int | None]]  # each size's (argument, dimension or None)
     _by_sizes: dict[tuple[int, ...], list[Kernel]] = field(default_factory=dict)
 
+    def sizes(self, args: Sequence[Any]) -> tuple[int, ...]:
+        """Return the value of each of `symbols` in `args`, the arguments of one call of the graph."""
+        return tuple(
+            args[index] if dim is None else args[index].shape[dim] for index, dim in self.symbols.values()
+        )
+
     def fused_kernels(self, args: Sequence[Any]) -> list[Kernel]:
         """Return the graph's Triton kernels, each with the number of bytes that it reads and writes.
 
         The byte counts are computed for the tensor shapes in `args`, the arguments of one call of the graph.
         """
-        sizes = tuple(
-            args[index] if dim is None else args[index].shape[dim] for index, dim in self.symbols.values()
-        )
-        if sizes not in self._by_sizes:
+        if (sizes := self.sizes(args)) not in self._by_sizes:
             values = dict(zip(self.symbols, map(sympy.Integer, sizes)))
             self._by_sizes[sizes] = [Kernel("fused", name, int(n.xreplace(values))) for name, n in self.fused]
         return self._by_sizes[sizes]
@@ -305,22 +309,42 @@ class _CountingGraph:
     def __init__(self, schedule: Schedule) -> None:
         self.schedule = schedule
         self._boxed_call = True  # so AOTAutograd passes the arguments as one list
+        self._sizes: tuple[int, ...] | None = None
+        self._results: dict[fx.Node, Tensor] = {}  # of the fused operators, at those sizes
 
     def __call__(self, args: list[Any]) -> Any:
+        if (sizes := self.schedule.sizes(args)) != self._sizes:
+            self._sizes, self._results = sizes, {}
         if counter := active_counter():
             for kernel in self.schedule.fused_kernels(args):
                 counter.add(kernel)
         with torch.no_grad():
-            return _CountingInterpreter(self.schedule).boxed_run(args)
+            return _CountingInterpreter(self.schedule, self._results).boxed_run(args)
 
 
 class _CountingInterpreter(fx.Interpreter):
-    """Runs a graph to get its output shapes, and counts only the operators that Inductor did not fuse."""
+    """Runs a graph to get its output shapes, and counts only the operators that Inductor did not fuse.
 
-    def __init__(self, schedule: Schedule) -> None:
+    Meta kernels are slow and most blocks repeat one call, so `results` remembers what fused operators gave.
+    """
+
+    def __init__(self, schedule: Schedule, results: dict[fx.Node, Tensor]) -> None:
         super().__init__(schedule.graph)
-        self.unfused, self.counter = schedule.unfused, active_counter()
+        self.unfused, self.results, self.counter = schedule.unfused, results, active_counter()
 
     def run_node(self, node: fx.Node) -> Any:
-        with self.counter.muted() if self.counter and node not in self.unfused else nullcontext():
+        if not self.counter or node in self.unfused or node.op != "call_function":
             return super().run_node(node)
+        op = node.target if isinstance(node.target, OpOverload) else None
+        if op and op.is_view and self.env[node.all_input_nodes[0]].is_floating_point():
+            with torch._C._DisableTorchDispatch():
+                return super().run_node(node)
+        if (like := self.results.get(node)) is not None:
+            with torch._C._DisableTorchDispatch():
+                return like.new_empty_strided(like.shape, like.stride())
+        with self.counter.muted():
+            result = super().run_node(node)
+        # The counter tracks the values of integer tensors, so their operators run every time.
+        if op and not op._schema.is_mutable and isinstance(result, Tensor) and result.is_floating_point():
+            self.results[node] = result
+        return result

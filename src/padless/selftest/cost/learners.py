@@ -69,7 +69,7 @@ class H100Run:
 
     def policy(self) -> Learner:
         """Build the model to train, wrapped with its optimizer in a `Learner` (which runs updates)."""
-        policy, train = self._build_policy(self.model_config), self.cfg.train
+        policy, train = self._build_policy(self.model_config, torch.float32), self.cfg.train
         if self.cfg.lora.rank:
             add_lora(policy.model, self.cfg.lora, self.cfg.seed)
         if train.gradient_checkpointing:
@@ -84,12 +84,12 @@ class H100Run:
 
         With `model_config`, it builds a distillation teacher of that architecture instead.
         """
-        policy = self._build_policy(model_config or self.model_config).requires_grad_(False)
+        policy = self._build_policy(model_config or self.model_config, torch.bfloat16).requires_grad_(False)
         return Learner(self._parallelize(policy), self.planner, Layout(self.layout))
 
-    def _build_policy(self, config: Any) -> Policy:
+    def _build_policy(self, config: Any, dtype: torch.dtype) -> Policy:
         with self.ranks.device:
-            model = AutoModelForCausalLM.from_config(copy.deepcopy(config)).eval()
+            model = AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=dtype).eval()
         with patch.object(torch.cuda, "get_device_capability", lambda _: (9, 0)):
             pin_experts_kernel(model, torch.device("cuda"), torch.bfloat16)
         head = FusedHead.from_config(config.get_text_config())
