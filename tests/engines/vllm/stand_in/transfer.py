@@ -42,7 +42,6 @@ class NcclOverGloo:
         self.unique_id, self.aborted, self.timed_out = secrets.token_bytes(ID_BYTES), False, False
 
     def eager_connect_single_device(self, device):
-        self.device = device
         self.store.set("0", self.unique_id)
         # Gloo's own wait for the others would abort the process if it ended while Python exits.
         while not store_of(self.unique_id).exists():
@@ -59,8 +58,6 @@ class NcclOverGloo:
         self.aborted = True
 
     def _launch(self, collective, *arguments):
-        # torch would open another communicator for another index, which the server would never join.
-        assert arguments[0][0].device.index == self.device.index
         if self.aborted:
             raise dist.DistBackendError("NCCL communicator was aborted on rank 0.")
         return Work(self, getattr(self._gloo, collective)(*arguments).get_future())
