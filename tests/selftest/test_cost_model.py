@@ -119,6 +119,19 @@ def test_attention_flops_count_only_unmasked_query_key_pairs(behind, pairs):
     assert forward.bytes >= 2 * 320 + 2 * 256
 
 
+@pytest.mark.parametrize(("paged", "pairs"), [(False, 128 * (3 + 1) * 64), (True, 64 * (2 + 1) * 128)])
+def test_decode_attention_reads_only_the_keys_in_use_but_computes_whole_tiles(paged, pairs):
+    q, cache = half(16, 2, 128), half(8, 256, 2, 128) if paged else half(2048, 2, 128)
+    with WorkCounter() as counter:  # the third sequence is padding, with no queries
+        offsets, used = torch.tensor([[0, 2, 4, 4], [130, 5, 77, 0]], dtype=torch.int32, device="meta")
+        options = {"seqused_k": used[:3]} | ({"block_table": offsets[:3, None]} if paged else {})
+        aten._flash_attention_forward(
+            q, cache, cache, offsets, offsets, 32, 256, 0.0, False, False, **options
+        )
+    total = counter.cost().by_kind["attention"]
+    assert (total.bytes, total.flops) == (135 * 1024 + 4 * 2 * (512 + 4), 4 * pairs * 2 * 128)
+
+
 def test_counting_attention_raises_if_its_cu_seqlens_were_overwritten_with_unknown_values():
     with WorkCounter(), pytest.raises(ValueError, match="cum_seq_q"):
         offsets = torch.tensor([0, 5], dtype=torch.int32).to("meta").add_(ids(2, dtype=torch.int32))

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import groupby
 from typing import Any
 from unittest.mock import patch
@@ -310,7 +311,7 @@ class _CountingGraph:
         self.schedule = schedule
         self._boxed_call = True  # so AOTAutograd passes the arguments as one list
         self._sizes: tuple[int, ...] | None = None
-        self._results: dict[fx.Node, Tensor] = {}  # of the fused operators, at those sizes
+        self._results: dict[fx.Node, Callable[[], Tensor]] = {}  # of the fused operators, at those sizes
 
     def __call__(self, args: list[Any]) -> Any:
         if (sizes := self.schedule.sizes(args)) != self._sizes:
@@ -325,10 +326,11 @@ class _CountingGraph:
 class _CountingInterpreter(fx.Interpreter):
     """Runs a graph to get its output shapes, and counts only the operators that Inductor did not fuse.
 
-    Meta kernels are slow and most blocks repeat one call, so `results` remembers what fused operators gave.
+    Meta kernels are slow and most blocks repeat one call, so `results` keeps a function that
+    allocates each fused operator's result.
     """
 
-    def __init__(self, schedule: Schedule, results: dict[fx.Node, Tensor]) -> None:
+    def __init__(self, schedule: Schedule, results: dict[fx.Node, Callable[[], Tensor]]) -> None:
         super().__init__(schedule.graph)
         self.unfused, self.results, self.counter = schedule.unfused, results, active_counter()
 
@@ -339,12 +341,13 @@ class _CountingInterpreter(fx.Interpreter):
         if op and op.is_view and self.env[node.all_input_nodes[0]].is_floating_point():
             with torch._C._DisableTorchDispatch():
                 return super().run_node(node)
-        if (like := self.results.get(node)) is not None:
+        if (allocate := self.results.get(node)) is not None:
             with torch._C._DisableTorchDispatch():
-                return like.new_empty_strided(like.shape, like.stride())
+                return allocate()
         with self.counter.muted():
             result = super().run_node(node)
         # The counter tracks the values of integer tensors, so their operators run every time.
         if op and not op._schema.is_mutable and isinstance(result, Tensor) and result.is_floating_point():
-            self.results[node] = result
+            layout = result.shape, result.stride()
+            self.results[node] = partial(torch.empty_strided, *layout, dtype=result.dtype, device=META)
         return result
