@@ -60,6 +60,7 @@ def settings(model_folder, tmp_path_factory):
     rows = write_rows(folder / "rows.jsonl", [*ROWS, ROWS[0] | {"question": "long " * 500}])
     return [
         *(f"model.name_or_path={model_folder}", "train.precision=fp32", "output=out.jsonl", STOPS),
+        "hydra.run.dir=run",
         *("data=file", f"data.path={rows}", "data.max_length=200", "data.max_dropped=0.2"),
         *(
             "rollout.group_size=4",
@@ -142,7 +143,7 @@ def test_a_kill_other_ranks_and_other_batches_give_the_same_file(settings, every
     assert (tmp_path / "out.jsonl").read_bytes() == everything.read_bytes()
 
     with mock.patch("padless.run.build.Models", side_effect=AssertionError):
-        assert "28 samples are in" in generate(tmp_path, *settings).stdout
+        assert "Wrote 28 samples" in generate(tmp_path, *settings).stdout
     assert (tmp_path / "out.jsonl").read_bytes() == everything.read_bytes()
 
 

@@ -47,13 +47,14 @@ class Logger:
     As a context manager, it records on exit whether the run finished, stopped or failed.
     """
 
-    def __init__(self, cfg: RunConfig, info: RunInfo, ranks: Ranks) -> None:
+    def __init__(self, cfg: RunConfig, info: RunInfo, ranks: Ranks, reuses_folder: bool = False) -> None:
         self._cfg, self.info = cfg, info
         self.redact = Redaction(cfg, info.config)
         self.console = RunConsole(
             ranks.is_main, on_closed=lambda: setattr(ranks, "signal", ranks.signal or signal.SIGPIPE)
         )
-        self.folder = RunFolder(info.folder, bool(cfg.checkpoint.resume)) if ranks.is_main else None
+        resuming = reuses_folder or bool(cfg.checkpoint.resume)
+        self.folder = RunFolder(info.folder, resuming) if ranks.is_main else None
         self.metadata: dict[str, Any] = ranks.gather(self.folder.metadata if self.folder else {})[0]
         self.wandb: WandbLogger | None = None
         self.tensorboard: TensorBoardLogger | None = None

@@ -12,7 +12,7 @@ from padless.run.dry_run import dry_run
 from padless.run.eval_only import EvalOnlyLoop, prepare_eval_jobs
 from padless.run.evaluation import require_held_out_data
 from padless.run.generate import OutputComplete, SampleWriter
-from padless.run.invocation import Invocation
+from padless.run.invocation import Invocation, read_metadata_if_intact
 from padless.run.job import fit_defaults_to_data, prepare_job
 from padless.run.loop import TrainingLoop
 from padless.run.memory import common_dtype, explain_out_of_memory, measure_gpu_memory, reset_memory
@@ -135,7 +135,11 @@ def _start_job(cfg: RunConfig, spec: RecipeSpec, invocation: Invocation, ranks: 
         prepare_nccl(ranks.device, cfg.engine.urls)
     reset_memory(ranks.device)
 
-    with explain_out_of_memory(cfg), Logger(cfg, invocation, ranks) as logger:
+    # `padless generate` goes on by being repeated, perhaps with the same hydra.run.dir.
+    is_repeated = isinstance(cfg, GenerateConfig) and (
+        read_metadata_if_intact(invocation.folder).get("recipe") == invocation.recipe
+    )
+    with explain_out_of_memory(cfg), Logger(cfg, invocation, ranks, is_repeated) as logger:
         yield logger
         logger.finished = True
         if invocation.sweep:

@@ -28,6 +28,7 @@ from padless.rollout.missing_scores import EARLY_ENDS
 from padless.rollout.scoring import merge_sources
 from padless.run.invocation import Invocation, ResumePoint
 from padless.run.job import Job, prepare_job
+from padless.run.memory import release_freed_pages
 from padless.run.models import Models
 from padless.run.output_file import OutputFile, OutputProgress
 from padless.run.resume import find_code_changes, find_config_changes, identify_run
@@ -42,7 +43,7 @@ ChooseFn = Callable[[list[Row]], list[Row]]
 
 # The default batch, for each rank. The local engine runs half empty only while a batch's last replies end, so
 # a batch is several times what it decodes at once. A kill loses one batch.
-CPU_SAMPLES = 256
+CPU_SAMPLES = 512
 MIN_SAMPLES, MAX_SAMPLES = 1024, 4096
 MAX_TOKENS = 2**22  # a batch of longer replies has fewer samples, because all ranks hold it in host memory
 
@@ -141,15 +142,16 @@ class SampleWriter:
                     if not done and "rollout.max_new_tokens" in self._invocation.unset_keys:
                         require_room_to_reason(rollout, job.chat, job.max_new_tokens, ranks)
                     samples = merge_sources(rollout, rollouts.score(rollout, steps_done=0)).samples
-                    rollouts.check_tools(is_only_step=len(examples) == len(rows))
+                    # A default batch is as large as many steps of training, so one shows a broken tool.
+                    rollouts.check_tools(not self._cfg.train.batch_size or len(examples) == len(rows))
                     end = done + len(examples)
                     save = partial(self._save, rollouts, examples, rollout, samples, choose)
                     self._on_main(partial(save, rows=end, finished=end == len(rows)))
                     done = end
+                    release_freed_pages()  # or each batch's KV cache would fragment the heap on a CPU
         except (Stopped, UserError):
-            logger.console.say(
-                f"{done:,} of {len(rows):,} rows are done. The same command goes on from there."
-            )
+            if done:
+                logger.console.say(f"{done:,} of {len(rows):,} rows are done. The same command goes on.")
             raise
 
         counts = self._file.progress.counts
@@ -236,6 +238,8 @@ class SampleWriter:
             row["messages"] = row["messages"][1:]
         if kwargs := row.get("chat_template_kwargs"):
             row["chat_template_kwargs"] = {key: x for key, x in kwargs.items() if redact(x) == x}
+        if "chat_template" in row:
+            row["chat_template"] = self._invocation.config["data"]["chat_template"]  # as it was typed
         return redact(row)
 
     def _describe_progress(self, num_rows: int, started: float) -> tuple[float, str]:
@@ -248,8 +252,9 @@ class SampleWriter:
         metrics = _summarise_counts(saved.counts)
         if "reward/mean" in metrics:
             items.append(f"reward {metrics['reward/mean']:.3f}")
-        if share := metrics.get("rollout/cut_off"):
-            items.append(f"{share:.0%} cut off")
+        for name, words in (("rollout/cut_off", "cut off"), ("rollout/unscored", "ungraded")):
+            if metrics.get(name):
+                items.append(f"{metrics[name]:.0%} {words}")
         if done > first:
             seconds = (time.monotonic() - started) * (num_rows - done) / (done - first)
             items.append(f"{timedelta(seconds=round(seconds))} left")
@@ -274,10 +279,10 @@ class SampleWriter:
             say(f"Left out {count:,} {'row' if count == 1 else 'rows'}{reason}.")
         if (count := counts["not_positive"]) and self._cfg.min_reward is None:
             say(f"{count:,} kept samples have a reward of 0 or less. To leave them out, set min_reward.")
-        mean = ""
-        if self._cfg.selects and counts["lines"]:
-            mean = f", with a mean reward of {counts['kept_reward'] / counts['lines']:.3f},"
-        say(f"{counts['lines']:,} samples{mean} are in {self._file.path}")
+        lines, mean = counts["lines"], ""
+        if self._cfg.selects and lines:
+            mean = f" with a mean reward of {counts['kept_reward'] / lines:.3f}"
+        say(f"Wrote {lines:,} {'sample' if lines == 1 else 'samples'}{mean} to {self._file.path}")
 
     def _on_main(self, work: Callable[[], T]) -> T:
         """Do `work` on the main rank, and give its result or its `UserError` to all ranks."""
@@ -299,6 +304,7 @@ def _summarise_counts(counts: Counter[str]) -> dict[str, float]:
         "reward/mean": ("reward", "graded"),
         "rollout/length": ("tokens", "samples"),
         "rollout/cut_off": ("cut_off", "samples"),
+        "rollout/unscored": ("ungraded", "samples"),
     }
     return {name: counts[total] / counts[n] for name, (total, n) in fractions.items() if counts[n]}
 

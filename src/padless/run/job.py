@@ -6,6 +6,7 @@ It holds the config, the tokenizer, the tokenised data, the sampler and the leng
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -240,6 +241,12 @@ class Job:
 
 def prepare_job(cfg: RunConfig, spec: RecipeSpec) -> Job:
     """Load the model's config and tokenizer, tokenise the data, and check them against the run's config."""
+    folder = Path(cfg.model.name_or_path)
+    if (folder / "run.json").is_file() and not any(folder.glob("*config.json")):
+        raise UserError(
+            f"{folder} is a run's folder. Set model.name_or_path to its model/ or adapter/, or to a folder "
+            "that `padless export` made from one of its checkpoints."
+        )
     with show_progress(f"Loading the config and tokenizer of {cfg.model.name_or_path}"):
         model_config = load_config(cfg.model)
         chat = load_chat_tokenizer(tokenizer_source(cfg.model), cfg.data)
