@@ -242,7 +242,7 @@ def test_sft_trains_on_the_finished_replies_after_the_ids_that_the_model_saw(
         assert sequence.tokens[: sequence.prompt_length].tolist() == request.prompt.tolist()
         assert tokenizer.decode(sequence.response) == sample["completion"] + "<|end|>"
 
-    with pytest.raises(UserError, match=f"That command had data.chat_template={chosen}"):
+    with pytest.raises(UserError, match=f"generated with data.chat_template={chosen}"):
         read_for_sft(model_folder, path)
     with pytest.raises(UserError, match="is not in the file, so give it again"):
         read_for_sft(model_folder, path, chat_template=chosen)

@@ -95,6 +95,14 @@ class GeneratedRowReader:
     def read(self, row: Row) -> tuple[Dialogue, list[TextSpans]]:
         """Return the row's dialogue and its training sequences, or raise `UnusableRow`."""
         dialogue = self._read_dialogue(row)
+        try:
+            return dialogue, self._split(dialogue, row)
+        except UserError as error:  # another template may reject the row before its ids can be compared
+            if self._checks_prompts and (advice := self._advise_template(row)):
+                raise UserError(f"{error}\n{advice}") from error
+            raise
+
+    def _split(self, dialogue: Dialogue, row: Row) -> list[TextSpans]:
         is_episode = not is_null(row.get("tool_calls"))
         if is_episode and self._checks_prompts:
             # An episode keeps a tag such as `</tool_response>` in a tool's result as text, and SFT would not.
@@ -102,27 +110,31 @@ class GeneratedRowReader:
             if self._encoder.escape_all(observations) != self._encoder.escape_turn_tokens(observations):
                 raise UnusableRow("in which the environment wrote one of the chat template's own tags")
         if is_episode or not self._checks_prompts:
-            return dialogue, self._splitter.split(dialogue)
+            return self._splitter.split(dialogue)
         # A completion is already in this template's format. Rendering it again could trim it, or reject it.
         ((prompt,),) = self._splitter.split(replace(dialogue, replies=[]))
         end = self._chat.end_of_call if parse_flag(row.get("ends_in_call")) else self._chat.end_of_turn
-        return dialogue, [[prompt, dialogue.replies[0][0]["content"] + end]]
+        return [[prompt, dialogue.replies[0][0]["content"] + end]]
 
     def why_other_prompt(self, row: Row, ids: list[int]) -> str | None:
         """Return an error message unless `ids`, the first prompt's tokens, are those that the model saw."""
         if not self._checks_prompts or digest_prompt(ids) == row[DIGEST]:
             return None
-        data, template = self._data, to_text(row.get("chat_template"), "chat_template") or "auto"
-        cause = (
+        cause = self._advise_template(row) or (
             "Use that command's tokenizer, chat template, data.template_kwargs and data.system_prompt, and "
             "leave `messages` unedited. A value from `${oc.env:...}` is not in the file, so give it again."
         )
-        if template != data.chat_template:
-            cause = f"That command had data.chat_template={template}, so give it here too."
+        ignore = format_ignore_override(self._data, DIGEST)
         return (
             f"This prompt's tokens differ from those that `padless generate` showed the model. {cause} "
-            f"To train anyway, as when teaching another model, set {format_ignore_override(data, DIGEST)}."
+            f"To train anyway, as when teaching another model, set {ignore}."
         )
+
+    def _advise_template(self, row: Row) -> str | None:
+        template = to_text(row.get("chat_template"), "chat_template") or "auto"
+        if template == self._data.chat_template:
+            return None
+        return f"The file was generated with data.chat_template={template}, so give that here too."
 
     @cached_property
     def _encoder(self) -> PromptEncoder:

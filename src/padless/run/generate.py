@@ -263,7 +263,8 @@ class SampleWriter:
     def _print_counts(self, job: Job, counts: Counter[str]) -> None:
         """Print what was sampled and written, and every reason for which a row has no line."""
         say, metrics = self._logger.console.say, _summarise_counts(counts)
-        items = [f"{counts['samples']:,} samples of {counts['tokens']:,} tokens for {counts['rows']:,} rows"]
+        samples, tokens, rows = (_count(counts[f"{noun}s"], noun) for noun in ("sample", "token", "row"))
+        items = [f"{samples} of {tokens} for {rows}"]
         items.append(f"{counts['cut_off']:,} cut off")
         if counts["ungraded"]:
             items.append(f"{counts['ungraded']:,} ungraded")
@@ -276,13 +277,13 @@ class SampleWriter:
             left_out.update({f" {reason}": count for reason, count, _ in dataset.metadata["dropped"]})
         left_out.update({f": {reason}": counts[reason] for reason in REASONS})
         for reason, count in (+left_out).items():
-            say(f"Left out {count:,} {'row' if count == 1 else 'rows'}{reason}.")
+            say(f"Left out {_count(count, 'row')}{reason}.")
         if (count := counts["not_positive"]) and self._cfg.min_reward is None:
             say(f"{count:,} kept samples have a reward of 0 or less. To leave them out, set min_reward.")
         lines, mean = counts["lines"], ""
         if self._cfg.selects and lines:
             mean = f" with a mean reward of {counts['kept_reward'] / lines:.3f}"
-        say(f"Wrote {lines:,} {'sample' if lines == 1 else 'samples'}{mean} to {self._file.path}")
+        say(f"Wrote {_count(lines, 'sample')}{mean} to {self._file.path}")
 
     def _on_main(self, work: Callable[[], T]) -> T:
         """Do `work` on the main rank, and give its result or its `UserError` to all ranks."""
@@ -296,6 +297,10 @@ class SampleWriter:
         if isinstance(outcome, UserError):
             raise outcome
         return outcome
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def _summarise_counts(counts: Counter[str]) -> dict[str, float]:
