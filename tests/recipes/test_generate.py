@@ -14,6 +14,7 @@ from padless.engines.local.engine import LocalEngine
 from padless.errors import UserError
 from padless.launch.arguments import CommandLine
 from padless.launch.help import format_help
+from padless.run.job import prepare_job
 from padless.run.output_file import OutputFile
 from tests.recipes.forked import Forked, ForkedRanks
 from tests.recipes.in_process import load_bundled, run_in_process
@@ -294,6 +295,16 @@ def test_vllm_writes_the_local_engines_greedy_file_and_is_sent_no_weights(settin
 def test_a_setting_that_would_be_ignored_is_refused(overrides, message):
     with pytest.raises(UserError, match=message):
         load_bundled(SCRIPT).configure(arguments("output=out.jsonl", *overrides.split()))
+
+
+def test_a_gpu_compiles_the_decode_step_only_for_enough_tokens(model_folder):
+    many = f"model.name_or_path={model_folder}", "output=out.jsonl", "rollout.group_size=4096"
+    cfg, spec, *_ = load_bundled(SCRIPT).configure(
+        [*many, "rollout.max_new_tokens=1024", "train.batch_size=1"]
+    )
+    job = prepare_job(cfg, spec)
+    assert job.should_compile(on_gpu=True, world_size=1)
+    assert not job.should_compile(on_gpu=True, world_size=8) and not job.should_compile(False, 1)
 
 
 def test_the_help_lists_only_the_keys_that_apply():

@@ -14,7 +14,7 @@ import torch
 
 from padless.batch import Batch, Example
 from padless.chat.tokenizer import ChatTokenizer, describe_vocab_mismatch, load_chat_tokenizer, load_tokenizer
-from padless.config import DataConfig, ModelConfig, RunConfig, SamplerConfig
+from padless.config import DataConfig, GenerateConfig, ModelConfig, RunConfig, SamplerConfig
 from padless.config.defaults import fit_defaults
 from padless.config.sources import DataSource
 from padless.data.examples import Examples
@@ -42,6 +42,7 @@ CPU_MAX_TOKENS = 4096  # longer sequences are split across microbatches
 CPU_MAX_EXTRA_TOKENS = 2048  # on top of one typical sequence, for others that share its prefix
 CPU_EPISODE_TOKENS = 1024  # for multi-turn episodes, whose length is not known in advance
 
+TYPICAL_DECODE_ROWS = 512  # replies that the local engine decodes at once on a GPU, when enough are waiting
 ROWS_FOR_LABEL_COUNT = 10_000  # sampled from each data source
 
 
@@ -165,6 +166,10 @@ class Job:
         train = self.cfg.train
         if train.compile != "auto":
             return train.compile is True
+        if on_gpu and isinstance(self.cfg, GenerateConfig) and self.generates_locally:
+            rows = sum(len(examples.lengths[: self.cfg.max_rows]) for examples in self.data.sources.values())
+            num_tokens = rows * self.group_size * self.max_new_tokens / 2 / world_size
+            return is_worth_compiling(self.model_config, 0, 0, num_tokens / TYPICAL_DECODE_ROWS)
         if not (on_gpu and self.num_steps):
             return False
         mean_length = self.data.train.lengths.mean() + self.max_new_tokens / 2
