@@ -341,6 +341,6 @@ def test_decode_attention_applies_attention_sinks_and_fails_its_check_if_it_igno
 ):
     arguments = with_flash, [AttentionLayer(4, 2, 8, 8, AttentionOptions(1.0), has_sinks=True)], CUDA, BF16
     assert check_decode_attention(*arguments) < 0.01
-    monkeypatch.setattr(paged_attention, "_softmax", lambda scores, _: scores.softmax(-1))
+    monkeypatch.setattr(paged_attention, "_apply_sinks", lambda values, *_: values)
     with pytest.raises(Unsupported, match="differs from the reference formula"):
         check_decode_attention(*arguments)

@@ -113,7 +113,8 @@ class MatmulBackend:
         scores = self._scores[0].index_select(0, self._by_row).view(self._row_shape)
         if softcap:
             scores, scale = torch.tanh(scores * (scale / softcap)), softcap
-        by_row = _softmax(torch.add(self._mask, scores, alpha=scale), sinks).to(query.dtype)
+        scores = torch.add(self._mask, scores, alpha=scale)
+        by_row = _apply_sinks(scores.softmax(-1), scores, sinks).to(query.dtype)
         torch.index_select(by_row.view(-1, layer.keys.shape[2]), 0, self._by_block, out=self._weights[0])
 
         values = layer.values.flatten(0, 1).split_with_sizes(self._matrices)
@@ -192,19 +193,19 @@ def _merge_blocks(pairs: Tensor, outputs: Tensor, logsumexp: Tensor, sinks: Tens
     key. `outputs` is `[pairs, queries, kv heads, dim]`, and `logsumexp` is `[kv heads, pairs, queries]`.
     """
     keep_sizes_static(outputs, 1, 2, 3)
+    keep_sizes_static(logsumexp, 0, 2)
     indices = pairs.clamp(min=0)
     scores = logsumexp[:, indices].permute(1, 0, 3, 2).flatten(1, 2)  # [rows, query heads, width]
-    shares = _softmax(scores.where(pairs[:, None] >= 0, -torch.inf), sinks)
+    scores = scores.where(pairs[:, None] >= 0, -torch.inf)
     by_row = outputs[indices].permute(0, 3, 2, 1, 4)  # [rows, kv heads, queries, width, dim]
-    merged = (by_row * shares.view(*by_row.shape[:4], 1)).sum(3)
-    return merged.flatten(1, 2).to(outputs.dtype)
+    merged = (by_row * scores.softmax(-1).view(*by_row.shape[:4], 1)).sum(3).flatten(1, 2)
+    return _apply_sinks(merged, scores, sinks).to(outputs.dtype)
 
 
-def _softmax(scores: Tensor, sinks: Tensor | None) -> Tensor:
-    """Return the softmax of fp32 `[rows, query heads, keys]` scores.
+def _apply_sinks(values: Tensor, scores: Tensor, sinks: Tensor | None) -> Tensor:
+    """Scale `[rows, query heads, n]` attention weights or outputs by the share that the sinks leave them.
 
-    `sinks` has one extra logit for each head, as in gpt-oss, which only adds to the denominator.
+    `scores` is fp32 `[rows, query heads, keys]`. `sinks` has one extra score for each head, as in gpt-oss,
+    which only adds to the softmax's denominator.
     """
-    if sinks is None:
-        return scores.softmax(-1)
-    return scores.softmax(-1) * (scores.logsumexp(-1) - sinks).sigmoid()[..., None]
+    return values if sinks is None else values * (scores.logsumexp(-1) - sinks).sigmoid()[..., None]
