@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
-from torch.utils._pytree import tree_leaves
 
 from padless.selftest.cost.timing import Collective, Kernel
 
@@ -56,7 +55,14 @@ PAGED_FLASH_TILES = {64: (64, 256), 128: (64, 128), 256: (64, 64)}
 
 
 def find_tensors(*values: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
+    """Return the tensors in nested lists, tuples and dicts. torch's `tree_leaves` is far slower."""
+    tensors = []
+    for value in values:
+        if isinstance(value, Tensor):
+            tensors.append(value)
+        elif isinstance(value, list | tuple | dict):
+            tensors += find_tensors(*(value.values() if isinstance(value, dict) else value))
+    return tensors
 
 
 def named_arguments(op: OpOverload, args: tuple[Any, ...], kwargs: Arguments) -> Arguments:
