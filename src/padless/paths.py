@@ -57,6 +57,8 @@ def write_atomically(path: Path, text: str) -> None:
     draft = _draft_path(path)
     try:
         with draft.open("w", encoding="utf-8") as file:
+            if path.exists():
+                shutil.copymode(path, draft)  # a private file stays private
             file.write(text)
             file.flush()
             os.fsync(file.fileno())

@@ -96,7 +96,7 @@ class SampleWriter:
         )
         job = prepare_job(cfg, spec)
         if not len(job.data.train):
-            raise UserError("All rows are held out, and none is generated for. Give them as data.path.")
+            raise UserError("All rows are held out, and those get no samples. Give the rows as data.path.")
         return job
 
     def check_earlier_attempt(self, job: Job) -> None:
@@ -104,22 +104,29 @@ class SampleWriter:
         self._identity = identify_run(self._cfg, job, self._invocation) | {"tokenizer": job.chat.digest}
         if not self._earlier.rows:
             return
-        if problems := _find_changes(self._cfg, self._invocation, self._earlier.identity, self._identity):
+        earlier, num_rows = self._earlier, len(self._select_rows(job))
+        # Another max_rows keeps the first rows in place, but in a mix it moves those of later datasets.
+        has_same_start = len(job.data.sources) == 1 and earlier.rows <= num_rows
+        problems = _find_changes(
+            self._cfg, self._invocation, earlier.identity, self._identity, has_same_start
+        )
+        if problems:
+            advice = "Repeat the earlier command, choose another output, or delete the file to start again."
+            if self._invocation.sweep:
+                advice = "Give each job of a sweep its own file, as in 'output=seed_${seed}.jsonl'."
             raise UserError(
-                f"{self._file.path} was written with other settings: {'; '.join(problems)}. Repeat the "
-                "earlier command, choose another output, or delete the file to start again."
+                f"{self._file.path} was written with other settings: {'; '.join(problems)}. {advice}"
             )
-        if self._earlier.finished:
+        if earlier.rows == num_rows:
+            self._on_main(self._file.drop_unsaved_lines)  # of a killed command with a higher max_rows
             self._logger.console.say("An earlier command has done all the work.")
-            self._print_counts(job, self._earlier.counts)
+            self._print_counts(job, earlier.counts)
             raise OutputComplete
 
     def generate(self, models: Models, rollouts: RolloutManager, choose: ChooseFn) -> None:
         """Generate for the remaining rows, and write the samples that `choose` returns for each."""
         job, logger, ranks, first = rollouts.job, self._logger, self._ranks, self._earlier.rows
-        rows = ConcatExamples(
-            [data.select(np.arange(len(data))[: self._cfg.max_rows]) for data in job.data.sources.values()]
-        )
+        rows = self._select_rows(job)
         for entry in rollouts.rewards_and_envs.values():
             if self._cfg.selects and not entry.rewards.weights:
                 raise UserError(
@@ -144,10 +151,8 @@ class SampleWriter:
                     samples = merge_sources(rollout, rollouts.score(rollout, steps_done=0)).samples
                     # A default batch is as large as many steps of training, so one shows a broken tool.
                     rollouts.check_tools(not self._cfg.train.batch_size or len(examples) == len(rows))
-                    end = done + len(examples)
-                    save = partial(self._save, rollouts, examples, rollout, samples, choose)
-                    self._on_main(partial(save, rows=end, finished=end == len(rows)))
-                    done = end
+                    self._on_main(partial(self._save, rollouts, examples, rollout, samples, choose))
+                    done += len(examples)
                     release_freed_pages()  # or each batch's KV cache would fragment the heap on a CPU
         except (Stopped, UserError):
             if done:
@@ -158,6 +163,11 @@ class SampleWriter:
         if ranks.is_main:
             logger.write({"step": 0} | _summarise_counts(counts))
             self._print_counts(job, counts)
+
+    def _select_rows(self, job: Job) -> ConcatExamples:
+        return ConcatExamples(
+            [data.select(np.arange(len(data))[: self._cfg.max_rows]) for data in job.data.sources.values()]
+        )
 
     def _sample_batches(
         self, rollouts: RolloutManager, rows: ConcatExamples
@@ -184,7 +194,6 @@ class SampleWriter:
         rollout: Rollout,
         samples: list[Row],
         choose: ChooseFn,
-        **progress: Any,
     ) -> None:
         """Append a batch's chosen samples to the file, and count the others. Only the main rank calls it."""
         job, lines, counts = rollouts.job, [], self._file.progress.counts.copy()
@@ -215,7 +224,7 @@ class SampleWriter:
                 counts.update(kept_reward=sum(rewards), not_positive=sum(reward <= 0 for reward in rewards))
             lines += [self._hide_secrets(row, entry.source.data.system_prompt) for row in chosen]
         counts.update(lines=len(lines), rows=len(examples))
-        self._file.append(lines, identity=self._identity, counts=counts, **progress)
+        self._file.append(lines, identity=self._identity, counts=counts, rows=counts["rows"])
 
     def _why_left_out(self, row: Row, reward_weights: dict[str, float]) -> str | None:
         """Return why a sample is unfit to be taught, if the reward decides which samples are written."""
@@ -315,10 +324,19 @@ def _summarise_counts(counts: Counter[str]) -> dict[str, float]:
 
 
 def _find_changes(
-    cfg: GenerateConfig, invocation: Invocation, old: dict[str, Any], new: dict[str, Any]
+    cfg: GenerateConfig,
+    invocation: Invocation,
+    old: dict[str, Any],
+    new: dict[str, Any],
+    has_same_start: bool,
 ) -> list[str]:
-    """Describe each difference between two commands that would change the samples or their rewards."""
+    """Describe each difference between two commands that would change the samples or their rewards.
+
+    `has_same_start` says that the rows that are done come first under the new `max_rows` too.
+    """
     changes = find_config_changes(cfg, replace(invocation, origin=ResumePoint(None, old)))
+    if has_same_start:
+        changes.pop("max_rows", None)
     allowed, problems = {Resume.FREE, Resume.SAME_FILES}, []
     if all(old[digest] == new[digest] for digest in ("fingerprint", "tokenizer")):
         allowed.add(Resume.SAME_DATA)

@@ -31,13 +31,13 @@ class OutputProgress:
     identity: dict[str, Any] = field(default_factory=dict)  # the config, and digests of data, code and model
     rows: int = 0  # of the dataset, including those that got no line
     counts: Counter[str] = field(default_factory=Counter)  # for the closing summary
-    finished: bool = False
     size: int = 0  # bytes
     checksum: int = 0  # the CRC-32 of those bytes
+    pending: int = 0  # bytes that were being appended. Any more after `size` are someone else's, and stay
 
 
 class OutputFile:
-    """Locks the output file and appends to it. Only the main rank creates one."""
+    """Locks the output file and appends to it. Only the main rank uses it."""
 
     def __init__(self, path: Path) -> None:
         self.path = path = path.expanduser().resolve()
@@ -73,18 +73,23 @@ class OutputFile:
         text = "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines)
         text = _ESCAPED.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
         data, old = text.encode(), self.progress
-        new = replace(old, size=old.size + len(data), checksum=zlib.crc32(data, old.checksum), **progress)
+        size, checksum = old.size + len(data), zlib.crc32(data, old.checksum)
+        new = replace(old, size=size, checksum=checksum, pending=0, **progress)
         with log_write_errors(self.path):
             if self._size() != old.size:
                 raise self._changed_error()
             if old.size:
+                self._record(replace(old, pending=len(data)))
                 self._write_at_end(data)
-            write_atomically(self._progress_file, json.dumps(vars(new)))
+            self._record(new)
             if not old.size:
                 # The first lines come last, and all at once. A file with content then always has a checksum
                 # that tells it from a user's own file, and a missing or empty one starts afresh.
                 write_atomically(self.path, text)
         self.progress = new
+
+    def _record(self, progress: OutputProgress) -> None:
+        write_atomically(self._progress_file, json.dumps(vars(progress)))
 
     def _write_at_end(self, data: bytes) -> None:
         try:
@@ -111,9 +116,8 @@ class OutputFile:
         with self.path.open("rb") as file:
             while block := file.read(min(left, 2**20)):
                 checksum, left = zlib.crc32(block, checksum), left - len(block)
-            may_have_more = progress.size and not progress.finished
-            if left or checksum != progress.checksum or (file.read(1) and not may_have_more):
-                raise self._changed_error()
+        if left or checksum != progress.checksum or self._size() > progress.size + progress.pending:
+            raise self._changed_error()
         return replace(progress, counts=Counter(progress.counts))
 
     def _changed_error(self) -> UserError:
