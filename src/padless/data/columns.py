@@ -51,6 +51,7 @@ NO_COMPLETE_REPLY = "of samples with no whole reply"
 # Columns that identify a row from an RL run's `samples.jsonl`, and those that a multi-turn row adds.
 _SAMPLE_KEYS = frozenset({"step", "index", "truncated", "reward"})
 _EPISODE_KEYS = frozenset({"messages", "turns", "end", "tool_calls", "tool_errors"})
+PROMPT_DIGEST = "prompt_digest"  # the column that identifies a row of `padless generate`
 # The sets of columns that each kind of training data can be read from, in order of preference.
 _PAIRS = (("prompt", "chosen", "rejected"), ("messages", "chosen", "rejected"), ("chosen", "rejected"))
 SHAPES: dict[Kind, tuple[tuple[str, ...], ...]] = {
@@ -224,7 +225,10 @@ class ColumnMapper:
         keys = tuple(row)
         keys_by_name = {normalise_name(key): key for key in keys if normalise_name(key) not in self.ignored}
         found = {column: name for column, name in self.configured.items() if name in keys_by_name}
+        # A reply that `padless generate` wrote must become neither a prompt's history nor its answer.
+        model_wrote = ("messages", "completion") if self.kind == "prompts" and PROMPT_DIGEST in row else ()
         for column, usual in self._usual_names.items():
+            usual = tuple(name for name in usual if name not in model_wrote)
             free = [name for name in usual if name in keys_by_name and name not in found.values()]
             if free and column not in self.configured:
                 found[column] = free[0]

@@ -27,17 +27,16 @@ from padless.chat.messages import Dialogue, UnusableRow, is_blank, one_turn
 from padless.chat.tokenizer import ChatTokenizer
 from padless.chat.transcript import PromptEncoder, restore_dialogue
 from padless.config import DataConfig
-from padless.data.columns import NO_COMPLETE_REPLY, keep_sampled_replies
+from padless.data.columns import NO_COMPLETE_REPLY, PROMPT_DIGEST, keep_sampled_replies
 from padless.data.examples import Examples, short_digest
 from padless.data.rows import Row
 from padless.errors import UserError
 
-DIGEST = "prompt_digest"
 # The columns that `padless generate` adds, in the order in which it writes them.
 ADDED_COLUMNS = (
     *("source", "index", "sample", "prompt", "completion", "reward", "parts", "extra", "truncated", "end"),
     *("turns", "tool_calls", "tool_errors", "messages", "tools", "chat_template_kwargs", "chat_template"),
-    *("prefill", "preformatted", "ends_in_call", DIGEST),
+    *("prefill", "preformatted", "ends_in_call", PROMPT_DIGEST),
 )
 
 
@@ -51,7 +50,7 @@ def build_generated_row(
     """Return a sample's line of the output file. `sample` is what a run logs in `samples.jsonl`."""
     dialogue, first, last = restore_dialogue(example), episode.sequences[0], episode.sequences[-1]
     added = {"end": episode.end, "turns": 1} | sample
-    added[DIGEST] = digest_prompt(first.tokens[: first.prompt_length])
+    added[PROMPT_DIGEST] = digest_prompt(first.tokens[: first.prompt_length])
     prefill = dialogue.prompt[-1]["content"] if dialogue.continues else ""
     optional = {
         "tools": sample.get("tools") or dialogue.tools,
@@ -80,7 +79,7 @@ def build_generated_row(
 
 
 def is_generated(row: Row) -> bool:
-    return not is_null(row.get(DIGEST)) and row.keys() >= {"messages", "turns", "end"}
+    return not is_null(row.get(PROMPT_DIGEST)) and row.keys() >= {"messages", "turns", "end"}
 
 
 class GeneratedRowReader:
@@ -88,7 +87,7 @@ class GeneratedRowReader:
 
     def __init__(self, data: DataConfig, chat: ChatTokenizer, splitter: LossMaskSplitter) -> None:
         self._data, self._chat, self._splitter = data, chat, splitter
-        self._checks_prompts = DIGEST not in map(normalise_name, data.ignore_columns)
+        self._checks_prompts = PROMPT_DIGEST not in map(normalise_name, data.ignore_columns)
         self._prompt_settings = [f"columns.{name}" for name, value in asdict(data.columns).items() if value]
         self._prompt_settings += ["prompt_template"] if data.prompt_template is not None else []
 
@@ -118,13 +117,13 @@ class GeneratedRowReader:
 
     def why_other_prompt(self, row: Row, ids: list[int]) -> str | None:
         """Return an error message unless `ids`, the first prompt's tokens, are those that the model saw."""
-        if not self._checks_prompts or digest_prompt(ids) == row[DIGEST]:
+        if not self._checks_prompts or digest_prompt(ids) == row[PROMPT_DIGEST]:
             return None
         cause = self._advise_template(row) or (
             "Use that command's tokenizer, chat template, data.template_kwargs and data.system_prompt, and "
             "leave `messages` unedited. A value from `${oc.env:...}` is not in the file, so give it again."
         )
-        ignore = format_ignore_override(self._data, DIGEST)
+        ignore = format_ignore_override(self._data, PROMPT_DIGEST)
         return (
             f"This prompt's tokens differ from those that `padless generate` showed the model. {cause} "
             f"To train anyway, as when teaching another model, set {ignore}."
