@@ -1,7 +1,10 @@
 """`GenerateConfig`, the schema of `padless generate`."""
 
 from dataclasses import asdict, dataclass
+from fnmatch import fnmatch
+from pathlib import Path
 
+from padless.config.data import as_list
 from padless.config.fields import Resume, choice, number, section, setting
 from padless.config.rollout import RolloutConfig
 from padless.config.run import RunConfig
@@ -108,6 +111,12 @@ class GenerateConfig(RunConfig):
         if not (self.output or "").endswith(".jsonl"):
             raise UserError("Name the JSONL file to write, as in output=samples.jsonl.")
         for source in self.data_sources.values():
+            for name in (*as_list(source.data.path), *as_list(source.data.eval_path)):
+                if _includes(str(name), str(self.output)):
+                    raise UserError(
+                        f"The data is read from {name}, which would include the output {self.output}. "
+                        "Write the output elsewhere."
+                    )
             if source.weight is not None:
                 raise UserError(f"Remove {source.key}.weight: padless generate takes each row once.")
             if self.selects and not (source.reward.weights or source.env.active):
@@ -117,3 +126,11 @@ class GenerateConfig(RunConfig):
                     f"{key} needs a reward{where}: reward=math, exact or f1 against an answer column, "
                     "reward=file reward.path=<your function>, or reward=model."
                 )
+
+
+def _includes(data_path: str, file: str) -> bool:
+    """Return whether `data_path`, a file, a folder or a glob, covers a file that may not exist yet."""
+    data, path = (Path(name).expanduser().resolve() for name in (data_path, file))
+    if "**" in data_path:
+        return fnmatch(str(path), str(data).replace("**/", "*"))
+    return any(place == data or place.match(str(data)) for place in (path, *path.parents))
