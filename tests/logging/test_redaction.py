@@ -1,8 +1,8 @@
 """Environment variables are redacted from logged samples."""
 
-from dataclasses import asdict
+from dataclasses import asdict, make_dataclass
 
-from padless.config import RunConfig
+from padless.config import GenerateConfig, RunConfig
 from padless.logging.logger import Redaction
 
 
@@ -26,3 +26,10 @@ def test_an_environment_variables_value_is_redacted_in_logged_samples(monkeypatc
         return {"messages": messages, "completion": "My reasoning gives 5", "reward": 5}
 
     assert Redaction(cfg, stored)([sample('sk-1"2\\3', 5)]) == [sample("${oc.env:KEY}", "${oc.env:N}")]
+
+
+def test_a_recipes_own_key_is_redacted_even_if_padless_generate_has_one_of_its_name(monkeypatch):
+    monkeypatch.setenv("KEY", "hunter22")
+    own = make_dataclass("Own", [("output", str, "hunter22")], bases=(RunConfig,))()
+    for cfg, shown in ((own, "${oc.env:KEY}"), (GenerateConfig(output="hunter22"), "hunter22")):
+        assert Redaction(cfg, asdict(cfg) | {"output": "${oc.env:KEY}"})("hunter22") == shown

@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from padless.config import RunConfig
+from padless.config import GenerateConfig, RunConfig
 from padless.config.tree import KeyPath, get_nested, iter_leaves
 from padless.data.columns import TEMPLATE_FIELD
 from padless.errors import LogWriteError, UserError, first_line
@@ -164,7 +164,7 @@ class Redaction:
         """Find the secrets by comparing `cfg` with `stored`, the same config with `${...}` unresolved."""
         resolved, self._replacements = asdict(cfg), dict[str, str]()
         for key, written in iter_leaves(stored):
-            if (value := get_nested(resolved, key)) == written or not _is_quotable(key):
+            if (value := get_nested(resolved, key)) == written or not _is_quotable(key, cfg):
                 continue
             for name in _VARIABLE.findall(str(written)):
                 self._add(os.environ.get(name, ""), f"${{oc.env:{name}}}")
@@ -193,6 +193,7 @@ class Redaction:
             self._replacements[text] = replacement
 
 
-def _is_quotable(key: KeyPath) -> bool:
-    built_in = {"loss", "output", *(spec.name for spec in fields(RunConfig))}
+def _is_quotable(key: KeyPath, cfg: RunConfig) -> bool:
+    schema = GenerateConfig if isinstance(cfg, GenerateConfig) else RunConfig
+    built_in = {"loss", *(spec.name for spec in fields(schema))}
     return not _QUOTABLE.isdisjoint(key) or key[0] not in built_in
