@@ -148,8 +148,9 @@ ADVICE: dict[str, str] = {
     "Choose the data with data=file data.path, or with data=hub data.name.": "dataset",
     "Only the replies are trained on, always.": "completion_only_loss assistant_only_loss",
     "Training always samples from the whole distribution. For evaluation, set eval.top_k or eval.top_p.": (
-        "top_k top_p min_p rollout.top_k rollout.top_p"
+        "top_k top_p rollout.top_k rollout.top_p"
     ),
+    "padless has no min-p sampling. Evaluation and `padless generate` have top_k and top_p.": "min_p",
     "Every step is logged, and its completions are written to the run's folder.": (
         "logging_steps logging_strategy log_completions"
     ),
@@ -175,6 +176,8 @@ def suggest_key(wrong: str, keys: Collection[str], recipes_of_key: dict[str, lis
     """
     if wrong in recipes_of_key:
         return f"Only these recipes have it: {', '.join(recipes_of_key[wrong])}."
+    if wrong in ("top_k", "top_p") and f"rollout.{wrong}" in keys:  # which `ADVICE` says that training lacks
+        return f"Did you mean rollout.{wrong}?"
     if hint := _translate(wrong.removeprefix(VERL_PREFIX), keys, recipes_of_key):
         return hint
 

@@ -200,8 +200,9 @@ class _TypoChecker:
 
 
 def _list_names(recipe: RecipeSchema[Any]) -> list[str]:
-    """Return the recipe's keys, and the groups of its YAML file if that is a bundled one."""
-    return [*(key.name for key in iter_keys(recipe.schema)), *_read_groups(recipe.config_name)]
+    """Return the keys that the recipe uses, and the groups of its YAML file if that is a bundled one."""
+    names = [*(key.name for key in iter_keys(recipe.schema)), *_read_groups(recipe.config_name)]
+    return [name for name in names if not recipe.schema.why_unused(name)]
 
 
 def _read_groups(config_name: str) -> list[str]:
