@@ -3,6 +3,7 @@
 import shlex
 import sys
 from collections import defaultdict
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -129,7 +130,7 @@ def test_wrong_answers_and_held_out_rows_are_left_out(settings, everything, tmp_
 
 def test_a_kill_other_ranks_and_other_batches_give_the_same_file(settings, everything, tmp_path):
     (script := tmp_path / "killed.py").write_text(KILLED_IN_MID_WRITE)
-    command = [sys.executable, str(script), "generate", *settings, "train.batch_size=3"]
+    command = [sys.executable, str(script), "generate", *settings, "train.batch_size=3", "max_rows=6"]
     assert finish(Forked(command, tmp_path), fails=True).returncode == -9
     torn = (tmp_path / "out.jsonl").read_bytes()
     assert torn.count(b"\n") > 3 * 4 and not torn.endswith(b"\n")
@@ -139,7 +140,7 @@ def test_a_kill_other_ranks_and_other_batches_give_the_same_file(settings, every
     assert "seed was 0, is 1" in error and "the rows, the tokenizer or the chat template differ" in error
     assert (tmp_path / "out.jsonl").read_bytes() == torn
 
-    command = [sys.executable, str(RANK), str(SCRIPT), *settings, "train.batch_size=3"]
+    command = [sys.executable, str(RANK), str(SCRIPT), *settings, "train.batch_size=3"]  # and no max_rows
     assert "after 3 rows" in finish(ForkedRanks(command, tmp_path, 2)).stdout  # its last batch has one row
     assert (tmp_path / "out.jsonl").read_bytes() == everything.read_bytes()
 
@@ -161,24 +162,32 @@ def test_a_file_that_is_not_as_it_was_left_is_never_touched(tmp_path):
     with pytest.raises(UserError, match="already exists"):
         reopen(path)
     path.write_text("")  # as from mktemp
+    path.chmod(0o600)
     (file := OutputFile(path)).open()
     with mock.patch("padless.run.output_file.LOCK_SECONDS", 0), pytest.raises(UserError, match="Another"):
         reopen(path)
     file.append([{"text": "é\u2028\ud800"}], rows=1)
     written = path.read_bytes()
-    assert lines(tmp_path, "out.jsonl") == [{"text": "é\u2028\ud800"}]
+    assert lines(tmp_path, "out.jsonl") == [{"text": "é\u2028\ud800"}] and path.stat().st_mode & 0o77 == 0
 
-    full_disk = mock.patch("os.fsync", side_effect=OSError(28, "No space left on device"))
+    full_disk = mock.patch("os.fsync", side_effect=[None, OSError(28, "No space left on device")])
     with full_disk, pytest.raises(UserError, match=r"Cannot write .*out\.jsonl: No space"):
         file.append([{"text": "lost"}], rows=2)
     file.close()
     assert path.read_bytes() == written and reopen(path).rows == 1
 
-    file.append([], finished=True)
-    for edited in (written.replace(b"text", b"edit"), written[:-1], written * 2):
+    file.append([], rows=2)  # between two batches, so the line that is added below is not a torn one
+    for edited in (written.replace(b"text", b"edit"), written[:-1], written + b"{}\n"):
         path.write_bytes(edited)
         with pytest.raises(UserError, match="stays untouched"):
             reopen(path)
+
+
+def test_a_second_round_reads_the_prompts_and_takes_no_reply_for_an_answer(everything, model_folder):
+    chat = load_chat_tokenizer(ModelConfig(str(model_folder)), data := DataConfig("file", str(everything)))
+    examples = list(load_data(data, chat, "prompts", 0, 2048).train)
+    assert [example.prompt for example in examples] == [row["question"] for row in ROWS for _ in range(4)]
+    assert not any("answer" in example.row for example in examples)
 
 
 def read_for_sft(model_folder, path, **data):
@@ -280,29 +289,45 @@ def test_vllm_writes_the_local_engines_greedy_file_and_is_sent_no_weights(settin
     assert len(lines(tmp_path, "out.jsonl")) == 5
 
 
+@pytest.fixture(scope="module")
+def configured(model_folder):
+    """One config for many tests, since composing it takes longer than generating."""
+    many = "rollout.group_size=4096", "rollout.max_new_tokens=1024", "train.batch_size=1"
+    return load_bundled(SCRIPT).configure([f"model.name_or_path={model_folder}", "output=out.jsonl", *many])
+
+
 @pytest.mark.parametrize(
-    ("overrides", "message"),
+    ("changes", "message"),
     [
-        ("lora=default", "give its folder as model.name_or_path"),
-        ("train.max_steps=3", "train.max_steps has no meaning"),
-        ("checkpoint.resume=auto", "repeat the command"),
-        ("output=out.csv", "Name the JSONL file"),
-        ("keep=best reward=none", "keep=best needs a reward"),
-        ("rollout.temperature=0 rollout.group_size=2", "is greedy"),
-        ("data=mix +data.sources.a={source:cities,weight:2}", "takes each row once"),
+        ({"lora": {"rank": 8}}, "give its folder as model.name_or_path"),
+        ({"train": {"max_steps": 3}}, "train.max_steps has no meaning"),
+        ({"checkpoint": {"resume": "auto"}}, "repeat the command"),
+        ({"output": "out.csv"}, "Name the JSONL file"),
+        ({"keep": "best", "reward": {"weights": {}}}, "keep=best needs a reward"),
+        ({"rollout": {"temperature": 0}}, "is greedy"),
+        ({"data": {"source": "mix", "sources": {"a": {"source": "cities", "weight": 2}}}}, "each row once"),
+        *(
+            ({"data": {"source": "file", "path": path}, "output": "a/b/out.jsonl"}, "include the output")
+            for path in ("a", "a/b/out.jsonl", "a/b/*.jsonl", "a/*", "**/*.jsonl")
+        ),
     ],
 )
-def test_a_setting_that_would_be_ignored_is_refused(overrides, message):
+def test_a_setting_that_would_be_ignored_or_spoil_the_data_is_refused(changes, message, configured):
+    cfg = configured[0]
+    changes = {k: replace(getattr(cfg, k), **x) if isinstance(x, dict) else x for k, x in changes.items()}
     with pytest.raises(UserError, match=message):
-        load_bundled(SCRIPT).configure(arguments("output=out.jsonl", *overrides.split()))
+        cfg = replace(cfg, **changes)
+        cfg.rollout.check()
+        cfg.check()
 
 
-def test_a_gpu_compiles_the_decode_step_only_for_enough_tokens(model_folder):
-    many = f"model.name_or_path={model_folder}", "output=out.jsonl", "rollout.group_size=4096"
-    cfg, spec, *_ = load_bundled(SCRIPT).configure(
-        [*many, "rollout.max_new_tokens=1024", "train.batch_size=1"]
-    )
-    job = prepare_job(cfg, spec)
+def test_the_output_may_lie_beside_the_data(configured):
+    data = replace(configured[0].data, source="file", path=["*.jsonl", "a/rows.jsonl", "a/**/*.csv"])
+    replace(configured[0], data=data, output="a/out.jsonl").check()
+
+
+def test_a_gpu_compiles_the_decode_step_only_for_enough_tokens(configured):
+    job = prepare_job(*configured[:2])
     assert job.should_compile(on_gpu=True, world_size=1)
     assert not job.should_compile(on_gpu=True, world_size=8) and not job.should_compile(False, 1)
 

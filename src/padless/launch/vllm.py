@@ -130,10 +130,8 @@ def serve(arguments: argparse.Namespace, vllm_flags: list[str]) -> None:
             "--help`, or pass --print to see the server's command."
         )
     program = (arguments.vllm or "vllm") if arguments.print else find_vllm(arguments.vllm)
-    composed, user_flags = (
-        compose_for_vllm(recipe_file(arguments.recipe), arguments.overrides),
-        UserFlags(vllm_flags),
-    )
+    composed = compose_for_vllm(recipe_file(arguments.recipe), arguments.overrides)
+    user_flags = UserFlags(vllm_flags)
     addresses, gpus = _serve_addresses(composed, arguments.host, user_flags), visible_gpus()
     commands = _server_commands(composed, program, addresses, gpus, user_flags)
     _suggest_replicas(len(addresses), _count_servers(composed, len(gpus), user_flags))
@@ -187,9 +185,8 @@ def launch_with_server(arguments: argparse.Namespace, more_flags: list[str]) -> 
     composed = compose_for_vllm(recipe_file(arguments.recipe), arguments.overrides)
     arguments.overrides = composed.arguments
     is_dry_run = all(cfg.dry_run for cfg in composed.jobs)
-    count = (
-        0 if is_dry_run else _count_servers(composed, len(serving), user_flags)
-    )  # while all GPUs are visible
+    # Count the servers first, since their GPUs' memory can be read only while those are visible.
+    count = 0 if is_dry_run else _count_servers(composed, len(serving), user_flags)
     if training:
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(training)
     if is_dry_run:

@@ -19,7 +19,7 @@ from padless.engines.vllm.server_command import UserFlags, choose_parallel_sizes
 from padless.errors import UserError
 from padless.launch.arguments import CommandLine
 from padless.launch.compose import _inherit_overrides, compose_for_vllm, register_run_folder
-from padless.launch.vllm import _server_commands, split_gpus
+from padless.launch.vllm import _serve_addresses, _server_commands, split_gpus
 from padless.parallel.device import visible_gpus
 from padless.paths import recipe_file
 from tests.recipes.lab import ROOT
@@ -243,17 +243,19 @@ def test_the_launcher_starts_a_server_for_each_replica(padless, model_folder, tm
     assert "--tensor-parallel-size 2" in (printed := capsys.readouterr()).out and "2 replicas" in printed.err
 
 
-def test_padless_serve_shares_the_gpus_among_the_ports_of_its_host(padless, model_folder, four_gpus, capsys):
+def test_padless_serve_shares_the_gpus_among_the_ports_of_its_host(
+    padless, reading, model_folder, four_gpus, capsys
+):
     line = f"serve --print --host a grpo model.name_or_path={model_folder} train.precision=bf16"
     padless(f"{line} engine.url=[http://a:1,http://a:2,http://b:3]")
     printed = capsys.readouterr()
     for gpus, port, command in zip(("0,1", "2,3"), "12", printed.out.splitlines(), strict=True):
         assert command.startswith(f"CUDA_VISIBLE_DEVICES={gpus} ") and f"--host a --port {port} " in command
     assert "list 4 ports" in printed.err
-    with pytest.raises(SystemExit, match="4 GPUs equally"):
-        padless(f"{line} engine.url=[http://a:1,http://a:2,http://a:3]")
-    with pytest.raises(SystemExit, match="which port to use on a"):
-        padless(f"{line} engine.url=[http://b:1,http://c:2]")
+    with pytest.raises(UserError, match="4 GPUs equally"):
+        _server_commands(reading, "vllm", [("a", 1), ("a", 2), ("a", 3)], list("0123"), UserFlags([]))
+    with pytest.raises(UserError, match="which port to use on a"):
+        _serve_addresses(changed(reading, engine={"url": ["http://b:1", "http://c:2"]}), "a", UserFlags([]))
 
 
 def test_the_server_gets_the_last_visible_gpus(monkeypatch):
