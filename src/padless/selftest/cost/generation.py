@@ -42,7 +42,7 @@ class ScriptedRequest(Request):
 
     length: int = 0
 
-    @property
+    @property  # type: ignore[misc]
     def ended(self) -> bool:
         return len(self.ids) >= self.length
 
@@ -150,9 +150,9 @@ class GenerationCounter(WorkCounter):
         def label_attention(
             policy: Policy, tokens: Tensor, positions: Tensor, attend: Any, *more: Any
         ) -> Any:
-            def labelled(*args: Any) -> Any:
+            def labelled(*args: Any, **kwargs: Any) -> Any:
                 with patch.object(self, "_part", "attention"):
-                    return attend(*args)
+                    return attend(*args, **kwargs)
 
             return model_kwargs(policy, tokens, positions, labelled, *more)
 
