@@ -7,9 +7,13 @@ from contextlib import ExitStack
 
 import pytest
 
+from tests import faster_configs
+
 # Set before any library reads them, and inherited by the recipes that tests start.
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", WANDB_MODE="offline", OMP_NUM_THREADS="1")
 os.environ.update(WANDB_ERROR_REPORTING="false", TOKENIZERS_PARALLELISM="false")
+faster_configs.install()
+os.fsync = lambda descriptor: None  # it matters only when the machine fails, and tests kill just processes
 
 
 @pytest.hookimpl(wrapper=True)

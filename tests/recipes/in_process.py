@@ -1,6 +1,5 @@
 """Runs a recipe inside the test's own process, and returns what its command would have printed."""
 
-import gc
 import os
 import subprocess
 import sys
@@ -29,7 +28,6 @@ def run_in_process(command, cwd, fails=False):
     with (
         chdir(cwd),
         mock.patch.dict(os.environ),
-        mock.patch("os.fsync"),  # it matters only when the machine fails
         capture(1, redirect_stdout) as stdout,
         capture(2, redirect_stderr) as stderr,
     ):
@@ -40,9 +38,6 @@ def run_in_process(command, cwd, fails=False):
                 raise
             status = 1
             show_error(error)
-    # Each run starts with a full collection, which would otherwise scan all that earlier runs have imported.
-    gc.collect()
-    gc.freeze()
     assert bool(status) == fails, "the run should have failed"
     return subprocess.CompletedProcess(command, status, stdout[0], stderr[0])
 

@@ -5,6 +5,8 @@ import importlib
 import os
 import sys
 
+from tests import faster_configs
+
 MODULES = """
 torch.distributed.checkpoint torch.distributed.run torch.nn.attention.varlen peft rich.progress rich.table
 transformers.models.auto.modeling_auto transformers.models.llama.modeling_llama
@@ -53,6 +55,7 @@ sys.dont_write_bytecode = False  # or each process that is not forked might comp
 gc.disable()  # collecting while the libraries load takes a fifth of their time
 for name in MODULES.split():
     importlib.import_module(name)
+faster_configs.install()
 warm_up_hydra()
 skip_repeated_attention_checks()
 compile_transformers_patterns()
@@ -60,4 +63,4 @@ gc.freeze()  # or a collection would copy every page that a process shares with 
 gc.set_threshold(50_000)  # as in conftest.py
 gc.enable()
 
-os.fsync = lambda descriptor: None  # it matters only when the machine fails, and tests kill just processes
+os.fsync = lambda descriptor: None  # as in conftest.py
