@@ -65,6 +65,10 @@ class Backend:
         return torch._inductor.compile(graph, inputs, options) if GENERATES_CODE else aot_eager(graph, inputs)
 
 
+def unchanged(graph):
+    """As a `change`, this spares the tracing of the backward pass, which takes most of the time."""
+
+
 @pytest.fixture(autouse=True)
 def no_graphs_left_over():
     yield
@@ -113,12 +117,13 @@ def test_a_model_compiles_with_padded_batches_too():
     assert backend.blocks == before > 0
 
 
-@pytest.mark.parametrize("plan", ["one", 12])
-def test_a_moe_router_loss_compiles_into_the_block_graph(plan):
-    policy = balancing.balanced(model := balancing.stock(), plan=plan)
+def test_a_moe_router_loss_compiles_into_the_block_graph():
+    policy = balancing.balanced(model := balancing.stock())
     backend = compiled(policy)
     compiled(learner(model), backend)  # such as a critic, which has no such loss, and gets its own graph
-    balancing.assert_exact(policy, model, awkward_batch())
+    for budget in (10_000, 12):
+        policy.planner = Planner(policy.layout.name, budget)
+        balancing.assert_exact(policy, model, awkward_batch())
     assert backend.blocks == 2
 
 
@@ -135,6 +140,7 @@ def test_compiled_qlora_trains_and_can_disable_its_adapters():
         *gradients_of(policy, batch, sft_loss, weights=token_weights(batch.loss_mask)), loss, parameters
     )
     assert backend.blocks == 1
+    backend.change = unchanged  # scoring runs no backward pass
     with disable_adapters(policy.weights.module):
         torch.testing.assert_close(
             policy.score(batch), logprobs(rounded(tiny_model()), batch), atol=2e-4, rtol=0
@@ -242,7 +248,7 @@ def test_a_compiled_moe_model_is_rejected_only_if_most_blocks_differ_from_eager_
         block.mlp.gate.shift = torch.tensor(int(number in rerouting))
         block.mlp.gate.register_forward_hook(other_experts_when_compiled)
     with pytest.raises(Unsupported, match="differs from eager mode's") if is_refused else nullcontext():
-        compiled(policy)
+        compiled(policy, Backend(unchanged))
 
 
 def test_a_block_that_recompiles_for_each_input_length_is_rejected():
@@ -250,7 +256,7 @@ def test_a_block_that_recompiles_for_each_input_length_is_rejected():
     mlp = policy.weights.module.model.model.layers[0].mlp
     mlp.register_forward_hook(lambda _, __, output: output + 0 * sum(range(output.shape[1])))
     with pytest.raises(Unsupported, match="each new length"):
-        compiled(policy)
+        compiled(policy, Backend(unchanged))
 
 
 def test_compiling_an_unsupported_recurrent_model_is_refused_before_any_tracing():
@@ -313,6 +319,7 @@ def check_on_this_rank(kind):
     assert_matches(update, gradients, loss, trained)
     assert update.padding.repeated > 0 and backend.blocks == (2 if kind == "hybrid" else 1)
     if kind == "hybrid":
+        backend.change = unchanged  # scoring runs no backward pass
         with disable_adapters(module):
             torch.testing.assert_close(policy.score(batch), logprobs(base, batch), atol=2e-4, rtol=0)
 
