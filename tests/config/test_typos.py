@@ -1,7 +1,6 @@
 """An unknown key, flag or option is refused, with a hint at the right one."""
 
 import re
-import subprocess
 import sys
 
 import pytest
@@ -15,6 +14,8 @@ from padless.launch.recipe import load_recipe
 from padless.launch.recipe_schema import list_bundled_recipes, read_bundled_schema
 from padless.launch.typos import check_for_typos
 from padless.paths import bundled
+from tests.recipes.forked import Forked
+from tests.recipes.lab import finish
 
 
 def check(command):
@@ -121,8 +122,8 @@ def test_options_from_hydras_search_path_pass_the_typo_check(tmp_path):
 
 
 def test_both_the_cli_and_the_python_api_give_typo_hints(tmp_path):
-    command = [sys.executable, bundled("recipes") / "sft.py", "learning_rate=1e-5"]
-    result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, check=False)
+    command = [sys.executable, str(bundled("recipes") / "sft.py"), "learning_rate=1e-5"]
+    result = finish(Forked(command, tmp_path), fails=True)
     assert result.returncode == 1 and result.stderr.startswith(
         "Error: There is no key learning_rate. For TRL"
     )

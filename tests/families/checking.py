@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from padless.selftest import oracle
 from tests.families.shrinking import auto_class, tiny_family
 from tests.recipes import forked
-from tests.recipes.lab import ROOT, lines, write_rows
+from tests.recipes.lab import RANK, ROOT, lines, write_rows
 from tests.tiny import tiny_tokenizer
 
 PASSED, REFUSED, NOT_BUILT, FAILED = "passed", "refused with a reason", "could not be built", "FAILED"
@@ -175,7 +175,7 @@ class Source:
             *ADAM,
             *QUICK,
         ]
-        command = [str(ROOT / f"recipes/{recipe}.py"), *given, *overrides, f"hydra.run.dir={run}"]
+        command = [str(RANK), str(ROOT / f"recipes/{recipe}.py"), *given, *overrides, f"hydra.run.dir={run}"]
         arguments = command, self.folder, dict(os.environ), [os.devnull, output]
         process = multiprocessing.get_context("fork").Process(target=forked.main, args=arguments)
         process.start()

@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from tests.recipes.lab import assert_same_run, card_counts, edited, finish, lines, start
+from tests.recipes.forked import Forked
+from tests.recipes.lab import assert_same_run, card_counts, edited, finish, lines
 
 COMPILED = "compiled blocks"
 
@@ -42,8 +43,10 @@ def test_compile_auto_compiles_long_gpu_runs_and_explains_why_it_skips_short_one
 
 
 def test_a_machine_with_no_compiler_runs_eagerly_and_says_why(lab, tmp_path):
-    command = lab.command("dpo", run := tmp_path / "run", "train.compile=true", "train.max_steps=1")
-    lacking = {"CXX": "no-such-compiler", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
-    shown = finish(start(command, tmp_path, env=lacking)).stdout  # not forked: torch reads CXX as it loads
+    # What CXX sets when torch loads, which is before the fork.
+    lacking = "import torch._inductor.config as c\nc.cpp.cxx = (None, 'no-such-compiler')\n\n\n@dataclass"
+    script, run = edited("dpo", "@dataclass", lacking, tmp_path), tmp_path / "run"
+    command = lab.command("dpo", run, "train.compile=true", "train.max_steps=1", script=script)
+    shown = finish(Forked(command, tmp_path, TORCHINDUCTOR_CACHE_DIR=str(tmp_path / "cache"))).stdout
     assert "No working C++ compiler" in facts(run)["refused"][COMPILED] and COMPILED in shown
     assert shown.count("Compiling") == 1 and lines(run)[1]["train/grad_norm"] > 0
