@@ -28,9 +28,11 @@ offline: setup
 	$(BIN)/pip install --quiet --no-deps --no-compile --upgrade --constraint constraints.txt --target offline \
 		hydra-core omegaconf 'antlr4-python3-runtime==4.9.*'
 
+# A current pip installs the dependencies in half the time of Python 3.11's own.
 # Python compiles what it imports, which is a quarter of what pip would compile.
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --upgrade pip
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
