@@ -9,9 +9,17 @@ import torch
 
 from padless.batch import Batch
 from padless.engines.interface import Workload
-from padless.engines.local import attention_metadata, decoder_cache, fast_decoder, paged_attention, sampling
+from padless.engines.local import (
+    attention_metadata,
+    cuda_graphs,
+    decoder_cache,
+    fast_decoder,
+    paged_attention,
+    sampling,
+)
 from padless.engines.local.checks import check_decode_attention
 from padless.engines.local.cuda_graphs import capture_graph
+from padless.engines.local.decoder import PlainDecoder
 from padless.engines.local.fast_decoder import GPU_BURST
 from padless.engines.local.prefill import split_into_passes
 from padless.engines.local.select_decoder import (
@@ -19,8 +27,10 @@ from padless.engines.local.select_decoder import (
     FAST,
     FLASH,
     GRAPHS,
+    PLAIN_DECODERS,
     SPLIT_KV,
     accelerate_decoder,
+    has_split_kv_kernel,
     select_decoder,
 )
 from padless.kernels.attention import AttentionLayer, AttentionOptions, Unsupported
@@ -30,6 +40,7 @@ from padless.model.fsdp import ReplicatedModel
 from padless.selftest import oracle
 from padless.selftest.models import build_requests, request_to_sequence, run_requests
 from tests.building import Letters, checked, engine, engine_and_checks, learner, ranks
+from tests.model.lora.test_experts import adapted
 from tests.pretend_gpu import CUDA, flash, off_the_card
 from tests.pretend_gpu.cache_reads import CacheReads
 from tests.pretend_gpu.graphs import Graph
@@ -39,6 +50,7 @@ from tests.turns import play
 BF16, FP32 = torch.bfloat16, torch.float32
 PROMPTS = [np.random.default_rng(0).integers(1, 300, n) for n in (40, 1, 25, 33, 2)]
 ENDLESS = Letters(frozenset())
+ON_FLASH = (FLASH, SPLIT_KV) if has_split_kv_kernel() else (FLASH,)
 
 
 def sampled(source, max_new_tokens=20):
@@ -57,9 +69,9 @@ def gap(logprobs, model, batch):
 @pytest.mark.parametrize(
     ("name", "dtype", "kernels"),
     [
-        ("qwen3", BF16, (FLASH, SPLIT_KV, GRAPHS)),
-        ("gpt2", BF16, (FLASH, SPLIT_KV, GRAPHS)),
-        ("windowed", BF16, (FLASH, SPLIT_KV, GRAPHS)),
+        ("qwen3", BF16, (*ON_FLASH, GRAPHS)),
+        ("gpt2", BF16, (*ON_FLASH, GRAPHS)),
+        ("windowed", BF16, (*ON_FLASH, GRAPHS)),
         ("capped", BF16, (GRAPHS,)),
         ("llama", FP32, (GRAPHS,)),
     ],
@@ -163,6 +175,34 @@ def test_cuda_graphs_are_kept_between_rollouts_only_if_an_update_left_enough_fre
     assert [captures(), captures(), captures()] == [0, 1, 1]
 
 
+def test_no_cuda_graph_is_replayed_after_another_one_was_freed(gpu, monkeypatch):
+    monkeypatch.setattr(cuda_graphs, "MAX_GRAPHS", 2)
+    runner, inputs = cuda_graphs.CudaGraphRunner(capture_graph, 1, 1, 1, False), torch.ones(2, device=CUDA)
+    for factor in (1, 2, 1, 3, 1, 2, 3):
+        spec = cuda_graphs.StepSpec((attention_metadata.AttentionShape(1, factor, 1),), sampling.Sampler())
+        assert runner.replay(spec, lambda x, factor=factor: x * factor, inputs).tolist() == [factor] * 2
+
+
+def test_a_kv_cache_is_not_kept_for_cuda_graphs_that_read_a_temporary_copy_of_the_experts(gpu):
+    source = engine(adapted("mixtral")[0], ENDLESS, BF16)
+    assert GRAPHS in source.decoder.kernels
+    for _ in range(2):
+        run_requests(source, build_requests([[5, 6]], 1, 2))
+        source.weights.refresh()
+    assert source._decoders.decoder is None
+
+
+def test_the_plain_decoder_reports_running_out_of_memory_since_it_has_no_cache_to_shrink(gpu, monkeypatch):
+    source = engine(tiny_model(num_hidden_layers=1), ENDLESS)
+    source.decoder = PLAIN_DECODERS[0]
+    with source.session(Workload(1, 8)):
+        source.add_request(*build_requests([[5, 6]], 1, 4))
+        source.step()
+        monkeypatch.setattr(PlainDecoder, "_forward", mock.Mock(side_effect=torch.OutOfMemoryError))
+        with pytest.raises(torch.OutOfMemoryError):
+            source.step()
+
+
 def test_generation_falls_back_to_plain_decoding_and_records_why_if_fast_decoding_fails(gpu, monkeypatch):
     monkeypatch.setattr(
         paged_attention.PagedAttention, "arange", lambda _, count: torch.arange(count)
@@ -187,7 +227,7 @@ def test_flash_decoding_is_disabled_if_it_reads_unfilled_kv_cache_slots(gpu, mon
 def test_a_model_that_syncs_with_the_cpu_decodes_without_cuda_graphs(gpu):
     model = tiny_model(rope_parameters={"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0})
     source, checks = engine_and_checks(model, dtype=BF16)
-    assert source.decoder.kernels == (FLASH, SPLIT_KV) and not gpu.calls["capture"]
+    assert source.decoder.kernels == ON_FLASH and not gpu.calls["capture"]
     assert "synchronizing" in checks.refused[GRAPHS]
     logprobs, batch = sampled(source)
     assert gap(logprobs, model, batch) < 0.05
@@ -234,7 +274,8 @@ def test_flash_decoding_with_sliding_windows_is_exact_for_requests_that_share_bl
     monkeypatch.setattr(attention_metadata, "MAX_HEAD_DIM", 8)
     model = tiny_model(name, sliding_window=11)
     source = engine(model)
-    source.decoder = source.decoder.using("", flash=True, split_kv=name == "sinks", block_size=8)
+    split_kv = name == "sinks" and has_split_kv_kernel()
+    source.decoder = source.decoder.using("", flash=True, split_kv=split_kv, block_size=8)
     for request in play(source, episodes=4, turns=2):
         with off_the_card():
             expected = oracle.logprobs(model, request_to_sequence(request), request.temperature or 1.0)

@@ -7,7 +7,9 @@ import copy
 import os
 import sys
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +17,7 @@ from torch._dynamo.backends.debugging import aot_eager
 
 from padless.config import DistillLossConfig, LoraConfig, OptimizerConfig, PolicyLossConfig
 from padless.divergence import Divergence
+from padless.engines.local.select_decoder import COMPILED
 from padless.kernels import opaque_op
 from padless.kernels.attention import Unsupported
 from padless.kernels.fused_head import FusedHead
@@ -32,10 +35,12 @@ from padless.model.lora.apply import add_lora, disable_adapters
 from padless.model.routers import RouterLoss
 from padless.optim import Optimizer
 from padless.selftest import oracle
+from padless.selftest.models import build_requests, run_requests
 from tests.building import (
     assert_matches,
     awkward_batch,
     checked,
+    engine,
     gradients_of,
     learner,
     learner_of,
@@ -58,7 +63,7 @@ class Backend:
         self.blocks, self.change = 0, change
 
     def __call__(self, graph, inputs, options=None):
-        self.blocks += "log_softmax" not in graph.code
+        self.blocks += "log_softmax" not in graph.code and "argmax" not in graph.code  # the head, the sampler
         if self.change:
             self.change(graph)
             return graph  # these test the check of compiled blocks, which needs no traced backward pass
@@ -106,7 +111,23 @@ def test_each_kind_of_block_compiles_once_and_gives_the_reference_gradient_at_an
         torch.testing.assert_close(policy.score(batch), logprobs(model, batch), atol=2e-4, rtol=0)
         assert_exact(policy, model, batch)
         apply_activation_checkpointing(policy.weights.module)
+    if name == "qwen3":  # one model is enough, since the sampler takes seconds to trace
+        assert_compiled_rollout_matches_eager(policy, model)
     assert backend.blocks == kinds
+
+
+def assert_compiled_rollout_matches_eager(policy, model):
+    """Compare the two in a batch that shrinks to one row."""
+    eager, compiler = engine(model), policy.weights.module.compiler
+    source = replace(eager, weights=policy.weights, decoder=eager.decoder.using(COMPILED, compiled=True))
+    with mock.patch.object(compiler, "_block", wraps=compiler._block) as compiled_block:
+        actual, expected = (
+            run_requests(each, build_requests([[30, 31, 32], [30]], 2, 40)) for each in (source, eager)
+        )
+    lengths = sorted(len(request.ids) for request in actual)
+    assert compiled_block.called and lengths[-1] > lengths[-2]
+    for ours, theirs in zip(actual, expected):
+        assert ours.ids == theirs.ids and ours.logprobs == pytest.approx(theirs.logprobs, abs=2e-4)
 
 
 def test_a_model_compiles_with_padded_batches_too():

@@ -18,6 +18,7 @@ class Card:
     calls: Counter = field(default_factory=Counter)  # of kernels, captures and replays
     syncs: Counter = field(default_factory=Counter)  # each time that the host waited, by cause
     cudnn_plans: set = field(default_factory=set)
+    cublas_workspace: int = 0  # which one a CUDA graph would record
     syncs_forbidden: bool = False
     allocating: bool | None = None  # whether the call in progress makes its tensors on the card
     used: int = 0

@@ -11,9 +11,14 @@ from tests.pretend_gpu.card import tensors_in
 
 class Graph:
     def __init__(self, card):
-        self.card, self.calls = card, []
+        self.card, self.calls, self.workspace = card, [], card.cublas_workspace
+
+    def __del__(self):
+        self.card.cublas_workspace += 1  # as in torch 2.13, which frees the one of the capture's stream
 
     def replay(self):
+        if self.workspace != self.card.cublas_workspace:
+            raise RuntimeError("CUDA error: an illegal memory access in a freed cuBLAS workspace")
         self.card.calls["replay"] += 1
         with torch._C.DisableTorchFunction():
             for operator, args, kwargs, outputs in self.calls:

@@ -20,7 +20,7 @@ MIN_HYBRID_ROWS = 8  # in a hybrid model even a padding row reads and writes a r
 MIN_WIDTH = 4  # blocks in a row
 MIN_PAIRS = 256  # of a request and a block that it reads
 MAX_SEGMENTS = 2**16 - 1  # the height of FlashAttention's launch grid
-MAX_GRAPHS = 32
+MAX_GRAPHS = 64
 
 
 def capture_graph(step: StepFn, inputs: Tensor, pool: Any = None) -> StepFn:
@@ -81,15 +81,17 @@ class CudaGraphRunner:
         The first of `inputs` has a flag for each request in the batch. In a model with recurrent layers, a
         flag of 0 leaves that request's recurrent state unchanged.
         """
-        if not self._replays and inputs.is_cuda:
-            self._pool = torch.cuda.graph_pool_handle()
         if spec in self._replays:
             self._replays[spec] = self._replays.pop(spec)
-        else:  # capturing runs the step, which must not advance the recurrent states
+        else:
+            if len(self._replays) == MAX_GRAPHS:
+                # Drop them all: with any one graph, torch frees the cuBLAS workspace that the others use too.
+                self._replays.clear()
+            if not self._replays and inputs.is_cuda:
+                self._pool = torch.cuda.graph_pool_handle()
+            # Capturing runs the step, which must not advance the recurrent states.
             inactive = F.pad(inputs[spec.rows :], (spec.rows, 0))
             self._replays[spec] = self._capture(step, inactive, self._pool)
-        if len(self._replays) > MAX_GRAPHS:
-            del self._replays[next(iter(self._replays))]
         return self._replays[spec](inputs).clone()  # the next replay overwrites the graph's own output
 
     def pad_for_flash(self, group: int, min_shape: AttentionShape) -> AttentionShape:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from padless.engines.interface import Workload
-from padless.engines.local.decoder import Decoder
+from padless.engines.local.decoder import Decoder, PlainDecoder
 from padless.engines.local.fast_decoder import FastDecoder
 from padless.engines.local.select_decoder import DecoderChoice
 from padless.model.fsdp import ParallelModel
@@ -32,6 +32,7 @@ class DecoderCache:
         self._weights, self._device = weights, weights.ranks.device
         self.decoder: Decoder | None = None
         self._built_for: object = None
+        self._addresses: list[int] = []  # of the weights that the decoder was built on
         self._gathered: dict[str, Tensor] = {}  # FSDP's unsharded weights, while a decoder is kept
         self._kept_bytes = self._training_bytes = self._num_shrinks = 0
         self._first_refresh_count: int | None = None
@@ -49,6 +50,8 @@ class DecoderCache:
             with self._weights.for_generation(self._gathered) as policy:
                 yield policy
                 keeps = self._keep(policy)
+            if not self._weights.sharded:  # experts with merged adapters were a copy for this rollout alone
+                keeps = keeps and _addresses(policy) == self._addresses
         finally:
             if not keeps:
                 self._gathered, self._kept_bytes = {}, 0
@@ -60,18 +63,21 @@ class DecoderCache:
         self, choice: DecoderChoice, policy: Policy, workload: Workload, cache_gib: float | None
     ) -> None:
         """Make `self.decoder` ready for a rollout. One that was kept is reused, if it suits the rollout."""
-        addresses = [tensor.data_ptr() for tensor in (*policy.parameters(), *policy.buffers())]
-        built_for = choice, cache_gib, addresses
+        built_for, addresses = (choice, cache_gib), _addresses(policy)
         is_large_enough = isinstance(self.decoder, FastDecoder) and all(
             needed <= given for needed, given in zip(workload, self.decoder.workload)
         )
-        if not (is_large_enough and built_for == self._built_for):
+        if not (is_large_enough and built_for == self._built_for and addresses == self._addresses):
             self.free()
-            self.decoder, self._built_for = choice.make(policy, workload, self._budget(cache_gib)), built_for
+            self.decoder = choice.make(policy, workload, self._budget(cache_gib))
+            self._built_for, self._addresses = built_for, addresses
 
     def shrink(self) -> bool:
-        """Give later KV caches less of the GPU's free memory. Return false if they already get the least."""
-        if self._num_shrinks + 1 == len(CACHE_SHARES):
+        """Give later KV caches less of the GPU's free memory. Return whether that is possible.
+
+        It is not if they already get the least, or with a `PlainDecoder`, whose cache has no budget.
+        """
+        if self._num_shrinks + 1 == len(CACHE_SHARES) or isinstance(self.decoder, PlainDecoder):
             return False
         self._num_shrinks += 1
         return True
@@ -105,3 +111,7 @@ class DecoderCache:
         usable = free_gpu_memory(self._device) + torch.cuda.memory_allocated(self._device)
         decoder.reset()
         return self._training_bytes + self._kept_bytes + decoder.graph_bytes <= SAFE_SHARE * usable
+
+
+def _addresses(policy: Policy) -> list[int]:
+    return [tensor.data_ptr() for tensor in (*policy.parameters(), *policy.buffers())]

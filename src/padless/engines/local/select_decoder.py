@@ -109,8 +109,8 @@ def accelerate_decoder(
             make = partial(make, capture=capture_without_syncs)
         if compiles and checks.passes(COMPILED, check_compiled_decoder, probe, policy, make, weights.dtype):
             decoder = decoder.using(COMPILED, compiled=True)
-    # Free the checks' CUDA graphs, which are in reference cycles. If the garbage collector freed one during a
-    # later capture, that capture would fail.
+    # Free any of the checks' CUDA graphs that are in reference cycles. If the garbage collector freed one
+    # later, it would break a capture in progress, and take the cuBLAS workspace from newer graphs.
     gc.collect()
     return decoder
 
