@@ -1,5 +1,6 @@
 """Enforces CUDA's rules on mixing devices, and counts the calls that make the host wait."""
 
+import mmap
 import sys
 
 import torch
@@ -43,6 +44,11 @@ class Placement(TorchFunctionMode):
             there, kwargs["device"] = torch.device(kwargs["device"]).type == "cuda", _real(kwargs["device"])
             if there and name in ("tensor", "as_tensor"):
                 self.card.sync("copy")
+        is_ballast = name == "zeros" and args and isinstance(args[0], int) and args[0] > 2**26
+        if there and is_ballast and not self.card.gib:
+            # A memory trial's ballast is gigabytes. The system zeroes only the pages that are touched.
+            pages = mmap.mmap(-1, args[0] * kwargs["dtype"].itemsize, mmap.MAP_PRIVATE)
+            return self._run(True, torch.frombuffer, pages, dtype=kwargs["dtype"])
         if there and name == "histc":  # only CUDA's counts whole numbers
             return self._run(True, lambda: function(args[0].float(), *args[1:], **kwargs).to(args[0].dtype))
         if there and "grouped_mm" in name and (args[0].itemsize != 2 or self.card.capability < (9, 0)):
