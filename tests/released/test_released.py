@@ -25,7 +25,8 @@ DEFAULTS_OF_BA433A6 = {"kto": ["loss.desirable_weight=1"]}
 
 def extract(commit, folder):
     with tarfile.open(HERE / f"{commit}.tar.xz") as archive:
-        archive.extractall(folder, filter="data")
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)  # Python 3.11.4 added it
+        archive.extractall(folder)
     return folder
 
 
