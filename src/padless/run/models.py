@@ -351,6 +351,8 @@ class Models:
         return self._accelerate_decoder(decoder, probe)
 
     def _accelerate_decoder(self, decoder: DecoderChoice, probe: Probe) -> DecoderChoice:
+        if not self.gpu:  # on a CPU, entering each compiled block costs a decode step more than it saves
+            return decoder
         with self._explain_out_of_memory():
             return accelerate_decoder(decoder, probe, self.checks, self.policy.weights)
 
