@@ -219,8 +219,8 @@ class StepRecurrence:
             else:  # a scan's state is too large to copy
                 inputs = tuple(x * active if n in recurrence.gates else x for n, x in enumerate(inputs))
 
-        if state.is_cpu:
-            output = _cpu_step(recurrence, inputs, state)
+        if state.is_cpu or recurrence.plain:
+            output = _plain_step(recurrence, inputs, state)
         else:
             output, after = recurrence.step(inputs, state)
             if after is not state:
@@ -283,11 +283,11 @@ class _StateSlots(PrefixCache):
         return output
 
 
-def _cpu_step(recurrence: Recurrence, inputs: RecurrenceInputs, state: Tensor) -> Tensor:
-    """Advance a recurrent layer's state by one token on a CPU, in place, and return the layer's output.
+def _plain_step(recurrence: Recurrence, inputs: RecurrenceInputs, state: Tensor) -> Tensor:
+    """Advance a recurrent layer's state by one token in plain torch, in place, and return the output.
 
-    Inputs and output are `[rows, 1, ...]`. transformers' own functions for this allocate several tensors of
-    the state's size, and `conv1d` is slow on one token.
+    Inputs and output are `[rows, 1, ...]`. transformers' plain functions for this allocate several tensors of
+    the state's size, and on a CPU `conv1d` is slow on one token.
     """
     tokens = [tensor[:, 0].float() for tensor in inputs]
     if isinstance(recurrence, Convolution):

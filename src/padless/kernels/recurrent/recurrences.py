@@ -78,8 +78,7 @@ class Convolution:
         return (ACT2FN[self.activation](output) if self.activation else output).to(tokens.dtype)
 
     def step(self, inputs: RecurrenceInputs, state: Tensor) -> tuple[Tensor, Tensor]:
-        function = _select_function(self.step_fn, self.plain)
-        return function(inputs[0].mT, state.mT, self.weight, self.bias, self.activation).mT, state
+        return self.step_fn(inputs[0].mT, state.mT, self.weight, self.bias, self.activation).mT, state
 
 
 @dataclass(frozen=True)
@@ -159,8 +158,8 @@ class Mamba2Scan:
         x, dt, B, C = (tensor[:, 0] for tensor in inputs)
         A, D = self.A[:, None, None].expand(state.shape[1:]), self.D[:, None].expand(x.shape[1:])
         no_bias = torch.zeros_like(self.A)[:, None].expand_as(D)  # the GPU's kernel must be given one
-        function = _select_function(self.step_fn, self.plain)
-        return function(state, x, dt[..., None].expand_as(x), A, B, C, D, dt_bias=no_bias)[:, None], state
+        output = self.step_fn(state, x, dt[..., None].expand_as(x), A, B, C, D, dt_bias=no_bias)
+        return output[:, None], state
 
 
 Scan = DeltaRule | Mamba2Scan

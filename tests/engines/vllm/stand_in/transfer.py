@@ -45,6 +45,8 @@ class NcclOverGloo:
         self.store.set("0", self.unique_id)
         # Gloo's own wait for the others would abort the process if it ended while Python exits.
         while not store_of(self.unique_id).exists():
+            if self.aborted:
+                raise dist.DistBackendError("NCCL communicator was aborted on rank 0.")
             time.sleep(0.01)
         self._gloo = gloo_group(self.unique_id, self.rank, self.size)
 
