@@ -190,6 +190,17 @@ def test_a_second_round_reads_the_prompts_and_takes_no_reply_for_an_answer(every
     assert not any("answer" in example.row for example in examples)
 
 
+def test_a_second_round_does_not_put_a_preformatted_prompt_in_the_template(
+    everything, model_folder, tmp_path
+):
+    text = "<|start|>user\nHi<|end|>\n<|start|>assistant\n"
+    row = lines(everything.parent, everything.name)[0] | {"prompt": text, "preformatted": True}
+    data = DataConfig("file", str(write_rows(tmp_path / "round1.jsonl", [row])))
+    chat = load_chat_tokenizer(ModelConfig(str(model_folder)), data)
+    (example,) = load_data(data, chat, "prompts", 0, 2048).train
+    assert example.sequences[0].tokens.tolist() == tiny_tokenizer().encode(text)
+
+
 def read_for_sft(model_folder, path, **data):
     data = DataConfig("file", path=str(path), max_dropped=1, **data)
     chat = load_chat_tokenizer(ModelConfig(str(model_folder)), data)

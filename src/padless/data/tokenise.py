@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from padless.batch import Kind
-from padless.chat.fields import UnparsableValue, normalise_name
+from padless.chat.fields import UnparsableValue, normalise_name, parse_flag
 from padless.chat.loss_mask import LossMaskSplitter, TextSpans
 from padless.chat.messages import MEDIA_NAMES, Dialogue, Message, UnusableRow, one_turn
 from padless.chat.tokenizer import ChatTokenizer
@@ -106,7 +106,7 @@ class ExampleBuilder:
                     record = self._records.build_generated(dialogue, row)
                 else:
                     dialogue = self._reader.read(row)
-                    if self.kind == "prompts" and self._is_preformatted(dialogue):
+                    if self.kind == "prompts" and self._is_preformatted(dialogue, row):
                         dialogue.raw = True
                     sequences = self._splitter.split(dialogue)
                     record = self._records.build(dialogue, row)
@@ -131,9 +131,13 @@ class ExampleBuilder:
                 chunk, num_chars = [], 0
         yield chunk
 
-    def _is_preformatted(self, dialogue: Dialogue) -> bool:
-        """Return whether a prompt from the `text` column is already chat-formatted, so needs no template."""
-        is_text = "text" in self._reader.mapper.mapped and len(dialogue.prompt) == 1
+    def _is_preformatted(self, dialogue: Dialogue, row: Row) -> bool:
+        """Return whether a prompt from the `text` column is already chat-formatted, so needs no template.
+
+        A row that `padless generate` wrote has that prompt in `prompt`, and says so in `preformatted`.
+        """
+        was_text = is_generated(row) and parse_flag(row.get("preformatted"))
+        is_text = ("text" in self._reader.mapper.mapped or bool(was_text)) and len(dialogue.prompt) == 1
         return is_text and self.chat.escaper.occurs_in(dialogue.original_prompt)
 
     def _write(self, chunk: list[_RenderedRow], writer: ExampleWriter) -> None:
