@@ -195,6 +195,7 @@ def test_a_second_round_does_not_put_a_preformatted_prompt_in_the_template(
 ):
     text = "<|start|>user\nHi<|end|>\n<|start|>assistant\n"
     row = lines(everything.parent, everything.name)[0] | {"prompt": text, "preformatted": True}
+    del row["question"]
     data = DataConfig("file", str(write_rows(tmp_path / "round1.jsonl", [row])))
     chat = load_chat_tokenizer(ModelConfig(str(model_folder)), data)
     (example,) = load_data(data, chat, "prompts", 0, 2048).train
