@@ -264,7 +264,7 @@ class SampleWriter:
         for name, words in (("rollout/cut_off", "cut off"), ("rollout/unscored", "ungraded")):
             if metrics.get(name):
                 items.append(f"{metrics[name]:.0%} {words}")
-        if done > first:
+        if saved.rows > first:  # before a whole batch has ended, the estimate is far too high
             seconds = (time.monotonic() - started) * (num_rows - done) / (done - first)
             items.append(f"{timedelta(seconds=round(seconds))} left")
         return done / num_rows, ", ".join(items)
