@@ -79,6 +79,14 @@ class AttentionLayer(NamedTuple):
     has_sinks: bool = False
     kv_source: int | None = None  # the index of an earlier layer whose keys and values this one reuses
 
+    def why_no_flash_kernel(self) -> str | None:
+        """Return why no flash attention kernel, on a GPU or a CPU, can compute this layer, or else None."""
+        if self.options.softcap:
+            return "it cannot cap attention scores"
+        if self.key_dim != self.value_dim:
+            return "it needs keys and values with the same head dimension"
+        return None
+
 
 class AttentionFn(Protocol):
     """Computes attention for every layer of one forward pass.

@@ -51,10 +51,8 @@ def check_attention(
     if kernel == VARLEN and all(layer.key_dim > MAX_HEAD_DIM for layer in kinds):
         raise Unsupported(f"it does not support a head dimension above {MAX_HEAD_DIM}")
     for layer in kinds:
-        if kernel != PORTABLE and layer.options.softcap:
-            raise Unsupported("it cannot cap attention scores")
-        if kernel != PORTABLE and layer.key_dim != layer.value_dim:
-            raise Unsupported("it needs keys and values with the same head dimension")
+        if kernel != PORTABLE and (reason := layer.why_no_flash_kernel()):
+            raise Unsupported(reason)
         heads = layer.query_heads, layer.kv_heads, layer.kv_heads
         dims = layer.key_dim, layer.key_dim, layer.value_dim
         shapes = [(1, segments[-1].span.stop, *size) for size in zip(heads, dims)]

@@ -257,7 +257,6 @@ class ShardedModel(ParallelModel[S]):
     def _fill_skeleton(self, make_weight: Callable[[str, nn.Parameter], Tensor]) -> Iterator[S]:
         """Provide a copy of the model without FSDP, whose weights are `make_weight(name, parameter)`."""
         replace_parameters(self._skeleton, make_weight)
-        self._skeleton.compiler = self.module.compiler
         if isinstance(self.module, Policy):  # its head's settings may have changed since the copy was made
             cast(Policy, self._skeleton).head = self.module.head
         try:

@@ -113,9 +113,9 @@ class SpeedBenchmark:
     def time_decoders(self) -> Measurements:
         """Return generation's tokens per second with the decoding implementation that a run selects.
 
-        For comparison, generation is also timed with each optimisation, such as CUDA graphs,
-        turned off in turn, and with the fallback decoder, which uses transformers' own KV cache on a padded
-        batch. The times include capturing CUDA graphs.
+        For comparison, generation is also timed with each optimisation, such as CUDA graphs, turned off in
+        turn, and with the fallback decoder, which uses transformers' own KV cache on a padded batch. The
+        times include capturing CUDA graphs.
         """
         rng, chosen = np.random.default_rng(0), self.model.decoder
         prompts = [random_tokens(rng, length) for length in rng.integers(50, 250, self.num_groups)]

@@ -39,10 +39,8 @@ class LayerGroup(NamedTuple):
 
 def why_not_flash(layer: AttentionLayer) -> str | None:
     """Return why FlashAttention cannot decode an attention layer, or None if it can."""
-    if layer.options.softcap:
-        return "it cannot cap attention scores"
-    if layer.key_dim != layer.value_dim:
-        return "it needs keys and values with the same head dimension"
+    if reason := layer.why_no_flash_kernel():
+        return reason
     if layer.key_dim > MAX_HEAD_DIM:
         return f"it does not support a head dimension above {MAX_HEAD_DIM}"
     return None

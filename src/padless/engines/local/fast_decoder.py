@@ -142,7 +142,8 @@ class FastDecoder:
             for source, target in state_manager.take_copies():
                 self.state_cache.copy(source, target)
             self._stop_ids, self._stop_tokens = stop_ids, upload(list(stop_ids), self._device)
-        requests, block_tables = list(self.scheduler.rows), list(self.scheduler.rows.values())
+        rows = self.scheduler.rows
+        requests, block_tables = list(rows), list(rows.values())
         shapes, metadata = zip(*self._plan_attention(block_tables, steps))
         sampler, settings = Sampler.for_requests(requests)
         self._spec = StepSpec(shapes, sampler)

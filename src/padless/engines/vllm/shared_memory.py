@@ -14,7 +14,8 @@ from pathlib import Path
 
 import psutil
 
-GIB = 2**30
+from padless.model.memory_estimate import GIB
+
 SHARED_MEMORY = Path("/dev/shm")
 PREFIX = "padless_weights_"
 RESERVED_BYTES = GIB // 2  # for NCCL and vLLM, which keep their buffers in shared memory
