@@ -11,6 +11,7 @@
 
 Unlike in the papers, the reference model is never updated, and DAPO resamples a bounded number of times.
 With an environment, a "sequence" above is an episode: the tokens that were sampled in all its turns.
+With loss.turn_discount, each turn has its own A, from its discounted return and the group's at that turn.
 
     python recipes/grpo.py sampler=bucketed sampler.seed=42
     python recipes/grpo.py env=tools env.path=my_tools.py
@@ -24,7 +25,7 @@ from torch import Tensor
 
 from padless.config import GRPOLossConfig, RunConfig
 from padless.errors import UserError
-from padless.losses import group_advantages, overlong_penalty, policy_loss, token_weights
+from padless.losses import group_advantages, overlong_penalty, policy_loss, token_weights, turn_advantages
 from padless.rollout import Rollout, resample
 from padless.run import Run, Step, recipe
 
@@ -44,22 +45,26 @@ def main(cfg: Config, run: Run) -> None:
     policy = run.policy
     reference = run.models.reference() if cfg.loss.beta else None
     objective = partial(policy_loss, cfg=cfg.loss)
-    limit = cfg.rollout.max_new_tokens
+    limit, discount = cfg.rollout.max_new_tokens, cfg.loss.turn_discount
 
     def explore(step: Step) -> tuple[Rollout, Tensor]:
         rollout = run.rollout(step)
         return rollout, run.reward(step, rollout)
 
     for step in run.steps():
-        rollout, rewards = explore(step)  # rewards: [prompts, group_size]
-        rollout, rewards = resample(rollout, rewards, partial(explore, step), cfg.loss.resample_rounds)
+        draw = partial(explore, step)
+        rollout, rewards = draw()  # rewards: [prompts, group_size]
+        rollout, rewards = resample(rollout, rewards, draw, cfg.loss.resample_rounds, discount)
         batch, mask = rollout.batch, rollout.loss_mask(cfg.loss.mask_truncated)
 
         rewards += overlong_penalty(rollout.longest_turns, limit, cfg.loss.overlong_fraction).view_as(rewards)
         advantages = group_advantages(rewards, cfg.loss.scale_by_std)  # [N]
+        if discount is not None:
+            by_turn = turn_advantages(rollout.split_by_turn(rewards), discount, cfg.loss.scale_by_std)
+            advantages = by_turn.gather(1, batch.turn_index)  # [N, R]
 
         # Rows whose gradient would be zero are skipped. They still count in the loss's denominators.
-        idle = ~mask.any(-1) | ((advantages == 0) & (reference is None))
+        idle = ~mask.any(-1) | (~advantages.reshape(len(batch), -1).any(-1) & (reference is None))
         reference_logprobs = reference.score(batch, skip=idle) if reference else None  # [N, R]
 
         # In the first update, p_old equals p. Each later minibatch is scored in the layout of its update,

@@ -8,7 +8,8 @@
 Unlike in the paper, the critic is a separate copy of the initial model, with its own optimizer and gradient
 clipping, so no coefficient weighs the two losses. There is no entropy bonus. A truncated completion ends its
 episode and is penalised. During a warm-up, only the critic is updated. With an environment, t runs over the
-tokens that were sampled in all of an episode's turns.
+tokens that were sampled in all of an episode's turns. With loss.turn_discount, each turn's reward is on that
+turn's last token, and GAE discounts by that factor from one turn to the next.
 
     python recipes/ppo.py data=file data.path=prompts.jsonl reward=file reward.path=my_reward.py
 """
@@ -48,8 +49,13 @@ def main(cfg: Config, run: Run) -> None:
         if reference:
             step.log({"train/kl": Mean.of(kl, mask)})
 
+        gamma: float | torch.Tensor = cfg.loss.gamma
+        if cfg.loss.turn_discount is not None:
+            scores = rollout.split_by_turn(scores).gather(1, batch.turn_index).where(batch.turn_ends, 0)
+            gamma = gamma * torch.where(batch.turn_ends, cfg.loss.turn_discount, 1.0)  # [N, R]
+
         rewards = token_rewards(scores, kl, cfg.loss.beta)
-        advantages = gae(rewards, old_values, mask, cfg.loss.gamma, cfg.loss.gae_lambda)
+        advantages = gae(rewards, old_values, mask, gamma, cfg.loss.gae_lambda)
         returns = advantages + old_values
         advantages = whiten(advantages, mask)
 

@@ -173,6 +173,7 @@ class Episode:
         source: The name of the dataset that the prompt came from, as in `Example.source`.
         index: The prompt's index in that dataset, as in `Example.index`.
         unscored: Set by `run.reward` if no reward gave the episode a score.
+        turn_rewards: With an environment, the reward that it gave for each turn.
     """
 
     sequences: tuple[Sequence, ...]
@@ -188,6 +189,7 @@ class Episode:
     source: str = ""
     index: int = 0
     unscored: bool = False
+    turn_rewards: tuple[float, ...] = ()
 
     @property
     def is_left_out(self) -> bool:
@@ -316,6 +318,19 @@ class Batch:
             if sequence.loss_mask is not None:
                 mask[row, span] = mask.new_tensor(sequence.loss_mask)
         return mask
+
+    @cached_property
+    def turn_ends(self) -> Tensor:
+        """`[N, R]` bool: true at the last token of each turn. A row that is not an episode is one turn."""
+        ends = self.response_mask.new_zeros(self.response_mask.shape)
+        for sequence, row, span in zip(self.sequences, self.seq_rows, self.response_slices):
+            ends[row, [span.start + end - 1 for end in accumulate(map(len, sequence.spans)) if end]] = True
+        return ends
+
+    @cached_property
+    def turn_index(self) -> Tensor:
+        """`[N, R]` int64: each sampled token's turn in its episode, counted from 0. It is 0 in padding."""
+        return self.turn_ends.cumsum(-1) - self.turn_ends.long()
 
     def column(self, values: Iterable[Any]) -> Tensor:
         """Left-pad N arrays, each with one value per response token, into an `[N, width]` float tensor."""

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from padless.checkpoints.load import read_tensors
+from padless.model.heads import Critic
 from padless.selftest import oracle
 from tests.building import sequence
 from tests.recipes.lab import assert_same_run, finish, lines, logged_steps, saved, wait_for, weights
@@ -30,7 +31,7 @@ class Environment:
         note("resets", seed)
         alive.add(self)
         note("alive", len(alive))
-        self.random, self.seed, self.total = random.Random(seed), seed, 0
+        self.random, self.seed, self.points = random.Random(seed), seed, []
         return f" Task {self.random.randrange(99)}."
 
     def step(self, reply):
@@ -38,11 +39,11 @@ class Environment:
         if pathlib.Path("broken").exists() and len(open("resets").readlines()) > 8:
             raise KeyError("the game is broken")
         self.forfeited = reply == "..."
-        self.total += (points := sum(reply.encode()) % 7 / 6)
+        self.points.append(points := sum(reply.encode()) % 7 / 6)
         return f"<|end|>{self.random.random():.3f}", points, len(reply) % 3 == 1
 
 def reward(prompt, completion, environment, turn_ids):
-    note("played", environment.seed, turn_ids, environment.total, environment.forfeited)
+    note("played", environment.seed, turn_ids, environment.points, environment.forfeited)
     return 0.1 * len(turn_ids)
 
 def reward_batch_of_ours(prompts, completions):
@@ -66,39 +67,93 @@ def prepare(folder):
     return folder / "run"
 
 
-def expected_gradient(played, loss):
+def turn_rewards(played):
+    """Return each episode's reward for each turn. The last turn's is the rest of the episode's total."""
+    lowest = min(sum(points) + 0.1 * len(turns) for _, _, turns, points, _ in played)
+    rewards = []
+    for _, _, turns, points, forfeited in played:
+        total, earlier = lowest if forfeited else sum(points) + 0.1 * len(turns), points[: len(turns) - 1]
+        rewards.append([*earlier, total - sum(earlier)])
+    return rewards
+
+
+def grpo_advantages(played, discount):
+    """Yield each episode's advantage at each sampled token."""
+    returns = [
+        [
+            sum(row) if discount is None else sum(r * discount**k for k, r in enumerate(row[t:]))
+            for t in range(3)
+        ]
+        for row in turn_rewards(played)
+    ]
+    for (_, seed, turns, *_), own in zip(played, returns):
+        advantages = []
+        for t, (_, reply) in enumerate(turns):
+            rivals = [
+                row[t]
+                for (_, other_seed, other_turns, *_), row in zip(played, returns)
+                if other_seed == seed and (discount is None or len(other_turns) > t)
+            ]
+            advantage = (own[t] - fmean(rivals)) / (stdev(rivals) + 1e-6) if len(rivals) > 1 else 0.0
+            advantages += [advantage] * len(reply)
+        yield torch.tensor(advantages)
+
+
+def ppo_advantages(played, discount, lam=0.95):
+    """Return each episode's whitened GAE at each sampled token, by the sum that defines it."""
+    critic, rows = Critic(tiny_model(), seed=0), []
+    head = tiny_model(), critic.value_weight, critic.value_bias
+    for (_, _, turns, *_), by_turn in zip(played, turn_rewards(played)):
+        values = [*torch.cat([oracle.values(*head, sequence(*turn)) for turn in turns]).tolist(), 0]
+        turn_of = [t for t, (_, reply) in enumerate(turns) for _ in reply] + [len(turns)]
+        deltas = [
+            by_turn[turn] + discount * after - value if next_turn > turn else after - value
+            for (turn, next_turn), (value, after) in zip(pairwise(turn_of), pairwise(values))
+        ]
+        tokens = range(len(deltas))
+        sums = [
+            sum(lam ** (j - i) * discount ** (turn_of[j] - turn_of[i]) * deltas[j] for j in tokens[i:])
+            for i in tokens
+        ]
+        rows.append(torch.tensor(sums))
+    return [(row - torch.cat(rows).mean()) / torch.cat(rows).std() for row in rows]
+
+
+def expected_gradient(played, loss, discount):
     """Return the first update's gradient, scoring each turn alone after the prompt ids that it saw."""
-    model, groups = tiny_model(), {}
-    lowest = min(total + 0.1 * len(turns) for _, _, turns, total, _ in played)
-    for _, seed, turns, total, forfeited in played:
-        logprobs = torch.cat([oracle.logprobs(model, sequence(*turn)) for turn in turns])
-        groups.setdefault(seed, []).append((logprobs, lowest if forfeited else total + 0.1 * len(turns)))
-    new, advantages = [], []
-    for group in groups.values():
-        rewards = [reward for _, reward in group]
-        advantages += [(reward - fmean(rewards)) / (stdev(rewards) + 1e-6) for reward in rewards]
-        new += [logprobs for logprobs, _ in group]
+    model = tiny_model()
+    new = [
+        torch.cat([oracle.logprobs(model, sequence(*turn)) for turn in turns]) for _, _, turns, *_ in played
+    ]
     old = [row.detach() for row in new]
-    if loss == "gspo":
-        oracle.gspo(new, old, advantages, 1, 1).backward()
+    advantages = (ppo_advantages if loss == "ppo" else grpo_advantages)(played, discount)
+    if loss == "gspo":  # at a ratio of 1, its gradient is GRPO's
+        oracle.grpo(new, old, old, advantages, 1, 1, beta=0).backward()
     else:
         (oracle.token_sum(new, old, advantages, 1, 1) / sum(map(len, new))).backward()
     return {f"policy/exp_avg/model.{name}": each.grad for name, each in model.named_parameters()}
 
 
 @pytest.mark.parametrize(
-    ("ranks", "loss", "template"), [(None, "dapo", "auto"), (3, "gspo", "rewriting.jinja")]
+    ("ranks", "loss", "template", "discount"),
+    [(None, "dapo", "auto", None), (3, "gspo", "rewriting.jinja", 0.5), (None, "ppo", "auto", 0.5)],
 )
-def test_the_multi_turn_gradient_equals_scoring_each_turn_separately(ranks, loss, template, lab, tmp_path):
-    run = prepare(tmp_path / "work")
-    plain = ["loss.resample_rounds=0", "loss.overlong_fraction=0", "train.max_steps=1"]
-    lab.run("grpo", run, *SETTINGS, *plain, f"loss={loss}", f"data.chat_template={template}", ranks=ranks)
+def test_the_multi_turn_gradient_equals_scoring_each_turn_separately(
+    ranks, loss, template, discount, lab, tmp_path
+):
+    run, recipe = prepare(tmp_path / "work"), "ppo" if loss == "ppo" else "grpo"
+    settings = [f"loss={loss}", f"data.chat_template={template}", f"loss.turn_discount={discount or 'null'}"]
+    if recipe == "ppo":
+        settings += ["loss.beta=0", "loss.missing_eos_penalty=0"]
+    else:
+        settings += ["loss.resample_rounds=0", "loss.overlong_fraction=0"]
+    lab.run(recipe, run, *SETTINGS, *settings, "train.max_steps=1", ranks=ranks)
 
     resets, played = lines(run.parent, "resets"), lines(run.parent, "played")
     assert sorted(Counter(seed for _, seed in resets).values()) == [4, 4], "once each, a seed a group"
     assert {rank for rank, _ in resets} == set(range(ranks or 1)), "no rank idles"
     stored = read_tensors(run / "checkpoints/step_000001")
-    for name, gradient in expected_gradient(played, loss).items():
+    for name, gradient in expected_gradient(played, loss, discount).items():
         torch.testing.assert_close(stored[name], gradient, rtol=1e-3, atol=1e-5, msg=name)
 
     episodes = [turns for _, _, turns, *_ in played]
@@ -121,7 +176,7 @@ def test_ppo_on_two_ranks_matches_one_and_a_batch_reward_sees_each_complete_grou
     runs = [prepare(tmp_path / name) for name in ("one", "two")]
     settings = [*SETTINGS, "train.batch_size=1", "train.max_steps=2", "data.chat_template=rewriting.jinja"]
     settings += ["reward.functions=[reward_batch_of_ours]", "eval.max_examples=1"]
-    settings += ["eval.samples=4", "eval.temperature=1"]
+    settings += ["eval.samples=4", "eval.temperature=1", "loss.turn_discount=0.9"]
     lab.run("ppo", runs[0], *settings, "padding=global")
     lab.run("ppo", runs[1], *settings, ranks=2)
     assert_same_run(*runs)
@@ -129,6 +184,42 @@ def test_ppo_on_two_ranks_matches_one_and_a_batch_reward_sees_each_complete_grou
     assert {rank for rank, _ in lines(runs[1].parent, "resets")} == {0, 1}
     assert {size for _, size in lines(runs[1].parent, "batches")} == {4}
     assert "eval/pass@4" in lines(runs[1])[0]
+
+
+FIXED_TOTAL = """
+class Environment:
+    first = None
+
+    def reset(self):
+        pass
+
+    def step(self, reply):
+        if self.first is None:
+            self.first = sum(reply.encode()) % 7 / 8
+            return "Again.", self.first, False
+        return None, 1 - self.first, True
+"""
+
+
+def test_equal_totals_with_different_turns_are_a_signal_only_with_a_turn_discount(lab, tmp_path):
+    work = prepare(tmp_path / "work").parent
+    (work / "game.py").write_text(FIXED_TOTAL)
+    settings = [*SETTINGS, "reward=none", "reward.path=null", "train.max_steps_without_signal=1"]
+    settings += ["train.max_steps=2"]
+    dapo = [*settings, "loss=dapo", "loss.overlong_fraction=0", "loss.resample_rounds=1"]
+
+    assert "no learning signal" in lab.run("grpo", work / "totals", *dapo, fails=True).stderr
+    assert len(lines(work / "totals", "samples.jsonl")) == 16, "the step drew a second batch"
+    resume = [f"checkpoint.resume={work / 'totals'}", "loss.turn_discount=1"]
+    assert "loss.turn_discount" in lab.run("grpo", work / "totals", *dapo, *resume, fails=True).stderr
+
+    lab.run("grpo", work / "turns", *dapo, "loss.turn_discount=1")
+    step = lines(work / "turns")[-1]
+    assert step["reward/mean"] == 1 and step["rollout/equal_groups"] == 0 < step["train/grad_norm"]
+    assert len(lines(work / "turns", "samples.jsonl")) == 16, "each step drew one batch"
+    lab.run(
+        "ppo", work / "ppo", *settings, "loss.turn_discount=1", "rollout.group_size=1", "train.batch_size=4"
+    )
 
 
 def test_a_run_that_is_killed_or_whose_environment_fails_resumes_exactly(lab, tmp_path):

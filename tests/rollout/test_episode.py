@@ -77,6 +77,7 @@ def test_an_episode_that_hits_a_turn_or_length_limit_ends_and_records_which(run)
         (len(episode.turn_lengths), episode.end, episode.completion.reward) for episode in rollout.episodes
     ]
     assert ends == [(4, "out_of_turns", 2), (1, "out_of_room", 0.5), (0, "dropped", None)]
+    assert rollout.turn_rewards.tolist() == [[0.5] * 4, [0.5, 0, 0, 0], [0] * 4]
     assert rollout.truncated.all() and not rollout.loss_mask(True).any()
     assert rollout.batch.loss_mask.sum(-1).tolist() == [
         sum(episode.turn_lengths) for episode in rollout.episodes
@@ -86,7 +87,7 @@ def test_an_episode_that_hits_a_turn_or_length_limit_ends_and_records_which(run)
         rollout.episodes, unpack_episodes(pack_episodes(rollout.episodes), rank=0), strict=True
     ):
         assert (received.end, received.entropy, received.seconds) == (sent.end, sent.entropy, sent.seconds)
-        assert np.array_equal(received.logprobs, sent.logprobs)
+        assert np.array_equal(received.logprobs, sent.logprobs) and received.turn_rewards == sent.turn_rewards
         assert [(s.tokens.tolist(), s.spans) for s in received.sequences] == [
             (s.tokens.tolist(), s.spans) for s in sent.sequences
         ]
@@ -107,6 +108,7 @@ def test_a_reply_that_is_cut_off_never_reaches_the_environment(run):
 def test_a_cut_off_episode_sends_a_placeholder_reply_for_each_remaining_turn(run, rule, limit, end, reward):
     [episode] = run(rule, max_new_tokens=limit).episodes
     assert (episode.end, episode.completion.reward) == (end, reward)
+    assert (len(episode.turn_rewards), sum(episode.turn_rewards)) == (len(episode.turn_lengths), reward)
     roles = [message["role"] for message in episode.completion.messages]
     assert roles.count("assistant") == len(episode.turn_lengths) < 3, "forfeited turns are not the model's"
 

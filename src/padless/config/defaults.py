@@ -55,6 +55,7 @@ LEGACY_VALUES: dict[str, Any] = {
     "loss.surrogate": "clipped",
     "loss.missing_eos_penalty": 0.0,
     "loss.critic_warmup_steps": 0,
+    "loss.turn_discount": None,
 }
 
 

@@ -78,8 +78,16 @@ class PolicyLossConfig:
         "this cap), to correct for bf16 rounding and samples from older weights. null turns this off. If "
         "you do not set it, it changes with `engine`, even on a resume.",
     )
+    turn_discount: float | None = number(
+        None,
+        at_least=0,
+        help="Credit each turn of an episode with its own reward and the later ones, discounted by this "
+        "factor for each turn, from 0 to 1. null credits every turn with the episode's total reward.",
+    )
 
     def check(self) -> None:
+        if (self.turn_discount or 0) > 1:
+            raise UserError(f"loss.turn_discount must be at most 1, not {self.turn_discount}.")
         if self.surrogate != "cispo":
             return
         if not self.importance_cap:

@@ -260,6 +260,11 @@ class RunConfig:
             if isinstance(value, TeacherConfig)
         }
 
+    @property
+    def turn_discount(self) -> float | None:
+        """`loss.turn_discount`, or None if the recipe's schema has no such key."""
+        return getattr(getattr(self, "loss", None), "turn_discount", None)
+
     @cached_property
     def data_sources(self) -> dict[str, DataSource]:
         """All of the run's datasets by name: first those that it trains on, and then those of `eval.sets`."""

@@ -10,6 +10,7 @@ from padless.losses.advantages import (
     group_advantages,
     overlong_penalty,
     token_rewards,
+    turn_advantages,
     whiten,
 )
 from padless.losses.objectives import (
@@ -43,6 +44,7 @@ __all__ = [
     "sft_loss",
     "token_rewards",
     "token_weights",
+    "turn_advantages",
     "value_loss",
     "whiten",
 ]

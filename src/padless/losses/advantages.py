@@ -3,10 +3,13 @@
 import torch
 from torch import Tensor
 
+# Returns count as equal if they differ by less than this share of the rewards that they were summed from.
+RETURN_ROUNDING = 4 * torch.finfo(torch.float32).eps
 
-def equal_groups(rewards: Tensor) -> Tensor:
+
+def equal_groups(rewards: Tensor, tolerance: Tensor | float = 0.0) -> Tensor:
     """Return a `[groups]` mask of the groups in `[groups, samples]` rewards whose scores are all equal."""
-    return rewards.nan_to_num(-torch.inf).amax(-1) <= rewards.nan_to_num(torch.inf).amin(-1)
+    return rewards.nan_to_num(-torch.inf).amax(-1) <= rewards.nan_to_num(torch.inf).amin(-1) + tolerance
 
 
 def group_advantages(rewards: Tensor, scale_by_std: bool = True) -> Tensor:
@@ -25,6 +28,25 @@ def group_advantages(rewards: Tensor, scale_by_std: bool = True) -> Tensor:
     return advantages.masked_fill(equal_groups(rewards)[:, None], 0).flatten().float()
 
 
+def turn_advantages(rewards: Tensor, discount: float, scale_by_std: bool = True) -> Tensor:
+    """Return `[N, turns]` advantages from `[groups, samples, turns]` rewards, which are NaN after the end.
+
+    A turn's return is its reward plus `discount` times the next turn's return. `group_advantages` compares it
+    with the same turn's returns in the group's episodes that got that far, so a turn that only one episode
+    reached gets 0.
+    """
+    groups, samples, turns = rewards.shape
+    returns = rewards.double().nan_to_num(0)
+    for turn in reversed(range(turns - 1)):
+        returns[..., turn] += discount * returns[..., turn + 1]
+    by_turn = returns.masked_fill(rewards.isnan(), torch.nan).mT.flatten(0, 1)  # [groups x turns, samples]
+    # Equal returns that were summed from different rewards can differ by rounding, which is no signal.
+    tolerance = RETURN_ROUNDING * rewards.abs().nansum(-1).amax(-1).repeat_interleave(turns)
+    advantages = group_advantages(by_turn, scale_by_std).view_as(by_turn)
+    advantages[equal_groups(by_turn, tolerance)] = 0
+    return advantages.view(groups, turns, samples).mT.flatten(0, 1)
+
+
 def overlong_penalty(lengths: Tensor, limit: int, fraction: float) -> Tensor:
     """Return DAPO's soft length penalty for each of `lengths`, to be added to the rewards.
 
@@ -39,23 +61,27 @@ def overlong_penalty(lengths: Tensor, limit: int, fraction: float) -> Tensor:
 def token_rewards(scores: Tensor, kl: Tensor, beta: float) -> Tensor:
     """Return PPO's `[N, R]` rewards: `-beta * kl` at every token, plus each row's score at its last token.
 
-    `scores` is `[N]` and `kl` is `[N, R]`.
+    `kl` is `[N, R]`. `scores` is `[N]`, or `[N, R]` if the scores have their own tokens already.
     """
     rewards = -beta * kl
+    if scores.ndim == 2:
+        return rewards + scores
     rewards[:, -1:] += scores[:, None]  # columns are left-padded, and empty if every episode was dropped
     return rewards
 
 
-def gae(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: float) -> Tensor:
+def gae(rewards: Tensor, values: Tensor, mask: Tensor, gamma: Tensor | float, lam: float) -> Tensor:
     """Return generalised advantage estimates with discount `gamma` and decay `lam`. All tensors are `[N, R]`.
 
-    Positions outside `mask` get 0, and the recursion skips them.
+    A tensor `gamma` has the discount from each position to the next. Positions outside `mask` get 0, and the
+    recursion skips them.
     """
     advantages = torch.zeros_like(rewards)
     next_value = running = torch.zeros(len(rewards))
     for t in reversed(range(rewards.shape[1])):
-        delta = rewards[:, t] + gamma * next_value - values[:, t]
-        running = torch.where(mask[:, t], delta + gamma * lam * running, running)
+        discount = gamma[:, t] if isinstance(gamma, Tensor) else gamma
+        delta = rewards[:, t] + discount * next_value - values[:, t]
+        running = torch.where(mask[:, t], delta + discount * lam * running, running)
         next_value = torch.where(mask[:, t], values[:, t], next_value)
         advantages[:, t] = running
     return advantages.where(mask, 0)

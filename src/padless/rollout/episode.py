@@ -110,6 +110,7 @@ def run_episode(
         tool_calls=sum(result.tool_calls for result in results),
         tool_errors=sum(result.tool_errors for result in results),
         seconds=sum(result.seconds for result in results),
+        turn_rewards=_turn_rewards(results, len(requests)),
     )
 
 
@@ -138,6 +139,12 @@ def _build_episode(
         versions=tuple(request.weight_version for request in requests if request.weight_version is not None),
         completion=Completion(example, text, ids, end != "done", turns, **completion_fields),
     )
+
+
+def _turn_rewards(results: list[EnvResult], turns: int) -> tuple[float, ...]:
+    """Return each turn's reward. The last turn's includes those of forfeited turns and of `get_reward`."""
+    rewards = [result.reward or 0.0 for result in results[1:]]  # the first result is that of `reset`
+    return (*rewards[: turns - 1], sum(rewards[turns - 1 :])) if turns else ()
 
 
 def _environment_reward(results: list[EnvResult], environments: Environments) -> float | None:

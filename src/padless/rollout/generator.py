@@ -232,6 +232,7 @@ def pack_episodes(episodes: list[Episode]) -> Arrays:
             episode.entropy,
             episode.seconds,
             len(episode.versions),
+            len(episode.turn_rewards),
         )
         for episode in episodes
     ]
@@ -244,14 +245,16 @@ def pack_episodes(episodes: list[Episode]) -> Arrays:
         np.concatenate([np.zeros(0, np.int32), *(sequence.tokens for sequence in sequences)]),
         np.concatenate([np.zeros(0, np.float32), *(episode.logprobs for episode in episodes)]),
         np.array([version for episode in episodes for version in episode.versions], np.int64),
+        np.array([reward for episode in episodes for reward in episode.turn_rewards], np.float64),
     )
 
 
 def unpack_episodes(arrays: Arrays, rank: int) -> Iterator[Episode]:
     """Yield the episodes that `pack_episodes` flattened. Their tokens and log-probs are views of `arrays`."""
-    scalars, all_bounds, tokens, logprobs, all_versions = arrays
-    bounds, versions = iter(all_bounds.tolist()), iter(all_versions.tolist())
-    for num_sequences, end, calls, errors, entropy, seconds, num_versions in scalars.reshape(-1, 7).tolist():
+    scalars, all_bounds, tokens, logprobs, all_versions, all_rewards = arrays
+    bounds, versions, rewards = (iter(array.tolist()) for array in (all_bounds, all_versions, all_rewards))
+    for row in scalars.reshape(-1, 8).tolist():
+        num_sequences, end, calls, errors, entropy, seconds, num_versions, num_rewards = row
         sequences = []
         for num_replies in islice(bounds, int(num_sequences)):
             replies = tuple(range(next(bounds), next(bounds)) for _ in range(num_replies))
@@ -268,5 +271,6 @@ def unpack_episodes(arrays: Arrays, rank: int) -> Iterator[Episode]:
             seconds=seconds,
             rank=rank,
             versions=tuple(islice(versions, int(num_versions))),
+            turn_rewards=tuple(islice(rewards, int(num_rewards))),
         )
         logprobs = logprobs[num_sampled:]

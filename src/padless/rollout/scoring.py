@@ -16,7 +16,6 @@ from torch import Tensor
 
 from padless.batch import Completion, Episode
 from padless.errors import UserError
-from padless.losses.advantages import equal_groups
 from padless.losses.reduction import Mean, sum_metrics
 from padless.parallel.ranks import Ranks
 from padless.rewards.combined import Rewards, Score
@@ -66,11 +65,13 @@ def score_rollout(
     has_environment: bool,
     forfeit: bool = True,
     held_out: bool = False,
+    turn_discount: float | None = None,
 ) -> ScoredRollout:
     """Score one dataset's episodes, and give every rank all the rewards. All ranks must call it.
 
     `steps_done` counts the training steps so far. With `forfeit`, an environment's episodes that hit a token
-    limit get the lowest reward. With `held_out`, the metrics are named `eval/...`.
+    limit get the lowest reward. With `held_out`, the metrics are named `eval/...`. With a `turn_discount`,
+    `rollout/equal_groups` compares episodes turn by turn.
     """
     episodes = rollout.episodes
     scoring_ranks = [
@@ -109,6 +110,10 @@ def score_rollout(
         metrics = _held_out_metrics(rollout, totals, parts, rewards, has_environment)
     else:
         metrics = _training_metrics(rollout, totals, parts, has_reward, has_environment, steps_done)
+        if has_reward and len(rollout.groups[0]) > 1:
+            by_group = _by_group(totals, rollout)
+            is_equal = rollout.equal_groups(by_group, turn_discount)
+            metrics["rollout/equal_groups"] = Mean.of(is_equal, ~by_group.isnan().all(-1))
     # A mean over nothing is not logged, since it would read as 0.
     metrics = {name: mean for name, mean in metrics.items() if mean.count}
     return ScoredRollout(rollout, totals, metrics, samples)
@@ -195,9 +200,6 @@ def _training_metrics(
     metrics = {}
     if has_reward:
         metrics["reward/mean"] = _mean(drop_missing(totals))
-        if len(rollout.groups[0]) > 1:
-            by_group = _by_group(totals, rollout)
-            metrics["rollout/equal_groups"] = Mean.of(equal_groups(by_group), ~by_group.isnan().all(-1))
     if has_environment:
         metrics["time/environment"] = _mean([episode.seconds for episode in rollout.episodes])
     if versions := [version for episode in rollout.episodes for version in episode.versions]:

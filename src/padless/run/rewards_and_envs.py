@@ -112,11 +112,14 @@ class RewardsAndEnv:
     def score(self, rollout: Rollout, steps_done: int, held_out: bool) -> ScoredRollout:
         """Compute the rewards of a batch of episodes on this dataset's examples. All ranks must call it."""
         has_env, forfeit = self.source.env.active, self.job.cfg.rollout.forfeit
+        discount = self.job.cfg.turn_discount
         with errors_in_source(self.source):
             if has_env:
                 dropped = self._dropped_in_evaluation if held_out else self._dropped_in_training
                 dropped.count(rollout.groups)
-            scored = score_rollout(rollout, self.rewards, self._ranks, steps_done, has_env, forfeit, held_out)
+            scored = score_rollout(
+                rollout, self.rewards, self._ranks, steps_done, has_env, forfeit, held_out, discount
+            )
         if self._environments and (tools := self._environments.tools):
             # With the tools' schemas in it, samples.jsonl can be used as SFT data.
             return replace(scored, samples=[sample | {"tools": tools} for sample in scored.samples])

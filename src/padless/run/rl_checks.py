@@ -11,7 +11,7 @@ from padless.run.state import TrainState
 from padless.run.step import Step
 
 
-def has_signal(metrics: dict[str, float], rewards: list[float]) -> bool:
+def has_signal(metrics: dict[str, float], rewards: list[tuple[float, ...]]) -> bool:
     """Return whether a step had a learning signal: rewards that differ, and a nonzero gradient.
 
     A nonzero gradient alone is not enough, because PPO also gets one from the noise in its critic.

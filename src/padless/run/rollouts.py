@@ -25,7 +25,6 @@ from padless.model.identity import base_identity, identify_model
 from padless.rollout import Rollout
 from padless.rollout.episode import EnvSpec
 from padless.rollout.generator import RolloutGenerator
-from padless.rollout.missing_scores import drop_missing
 from padless.rollout.scoring import ScoredRollout, merge_sources
 from padless.run.invocation import Invocation
 from padless.run.job import Job
@@ -132,7 +131,12 @@ class RolloutManager:
                 episode.unscored = isnan(total)
         step.log(scored.metrics)
         step.samples += scored.samples_at(step.number)
-        step.rewards += drop_missing(scored.totals)
+        by_turn = self.cfg.turn_discount is not None
+        step.rewards += [
+            (total, *np.trim_zeros(episode.turn_rewards if by_turn else (), "b"))
+            for episode, total in zip(rollout.episodes, scored.totals)
+            if not isnan(total)
+        ]
         return scored.rewards
 
     def check_tools(self, is_only_step: bool = False) -> None:

@@ -27,7 +27,7 @@ class Step:
         self._means: dict[str, Mean] = {}
         self.padding = PaddingStats()
         self.samples: list[dict[str, Any]] = []  # rows for samples.jsonl, on the main rank
-        self.rewards: list[float] = []
+        self.rewards: list[tuple[float, ...]] = []  # each episode's total, and its turns' if those count
         self.batch: Batch | None = None  # the last one that was passed to `updates`
         self.updates_planned = 0
         self.has_rollout = False  # `run.rollout` has been called in this step
