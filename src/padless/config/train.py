@@ -72,11 +72,12 @@ class TrainConfig:
         resume=Resume.FREE,
         help="The number of steps to train for, with as many epochs as that takes. null uses `train.epochs`.",
     )
-    epochs: int = number(
-        1,
-        at_least=1,
+    epochs: float = number(
+        1.0,
+        above=0,
         resume=Resume.FREE,
-        help="The number of passes over the data, if `train.max_steps` is null.",
+        help="The number of passes over the data, if `train.max_steps` is null. A fraction such as 0.25 or "
+        "1.5 is rounded up to a whole step.",
     )
     count_resampled: bool = setting(
         False,

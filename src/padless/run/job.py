@@ -3,6 +3,7 @@
 It holds the config, the tokenizer, the tokenised data, the sampler and the length limits.
 """
 
+import math
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import partial
@@ -73,8 +74,11 @@ class Job:
 
     @property
     def num_steps(self) -> int:
+        """The run's length. A fraction of an epoch is rounded up to a whole step, as in transformers."""
         train = self.cfg.train
-        return train.epochs * len(self.sampler) if train.max_steps is None else train.max_steps
+        if train.max_steps is not None:
+            return train.max_steps
+        return math.ceil(train.epochs * len(self.sampler) * (1 - 1e-12))  # in floats, 1.1 * 50 exceeds 55
 
     @property
     def generates_locally(self) -> bool:
