@@ -172,6 +172,11 @@ def test_a_pickled_rewards_path_changes_only_when_its_code_does(tmp_path, monkey
         ({"eval_dataset": [{}, {"a": b""}]}, r"eval_dataset\[1\] cannot be written"),
         ({"rewards": ["math"]}, "takes callables"),
         ({"rewards": [len], "reward_weights": [1, 2]}, "2 reward_weights for 1"),
+        ({"environment": Path()}, "takes a class, not a PosixPath"),
+        ({"environment": lambda: None}, "say what it returns"),
+        ({"environment": dict, "overrides": {"env.path": "a.py"}}, "not both"),
+        ({"tools": len}, "a list of functions"),
+        ({"tools": [len], "overrides": {"env": "text"}}, "needs env=tools"),
         ({"rewards": partial(len, threading.Lock())}, "cannot be pickled.*lock"),
     ],
 )

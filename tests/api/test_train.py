@@ -2,9 +2,11 @@
 
 import asyncio
 import os
+import runpy
 import signal
 import sys
 import threading
+import typing
 
 import datasets
 import psutil
@@ -14,7 +16,7 @@ import padless
 from padless.api.training import build_arguments
 from tests.recipes.forked import Forked
 from tests.recipes.in_process import run_in_process
-from tests.recipes.lab import ROOT, ROWS, finish, lines
+from tests.recipes.lab import ROOT, ROWS, assert_same_run, finish, lines
 
 
 def test_an_interrupted_call_saves_and_the_same_call_resumes(lab, tmp_path, monkeypatch, capsys):
@@ -70,6 +72,64 @@ def test_an_interrupted_call_saves_and_the_same_call_resumes(lab, tmp_path, monk
     assert (result.figure_name, result.figure) == ("eval/reward", result.history[-1]["eval/reward"])
     assert result.metrics["reward/mean"] == pytest.approx(result.metrics["reward/ids"] + 2 * 0.25 + 1)
     assert (result.model, result.adapter) == (folder / "model", None)
+
+
+GAME = """
+from __future__ import annotations
+import random
+from typing import Literal
+
+SEEDS = []
+
+class Environment:
+    def reset(self, seed):
+        SEEDS.append(seed)
+        random.seed(seed)
+        return f"Say {random.randrange(100)}."
+
+    def step(self, reply):
+        return "Again.", len(reply) % 3, False
+
+def score(completion, completion_ids):
+    return bool(SEEDS) + sum(completion_ids) % 7 / 6
+
+def turn(side: Literal["left", "right"]) -> str:
+    '''Turn.
+
+    Args:
+        side: Where to.
+    '''
+"""
+
+
+def test_an_environment_from_a_notebook_trains_as_its_file_does(lab, tmp_path):
+    def run_cell(source):
+        exec(source, notebook := {"__name__": "__main__"})
+        return notebook
+
+    def train(name, *overrides, **given):
+        arguments = build_arguments([*settings, *overrides, f"hydra.run.dir={name}"], **given)
+        run_in_process([sys.executable, ROOT / "recipes/grpo.py", *arguments], tmp_path)
+
+    settings = [each for each in lab.settings("grpo") if not each.startswith(("data", "reward", "train.max"))]
+    settings += ["env.max_turns=2", "checkpoint.every=1", "checkpoint.resume=auto", "rollout.forfeit=false"]
+    settings += ["eval.every=1"]
+    (file := tmp_path / "game.py").write_text(GAME)
+    from_file = ["env=text", f"env.path={file}", "reward=file", f"reward.path={file}"]
+    train("file", "train.max_steps=2", *from_file, "reward.functions=[score]")
+    for steps in (1, 2):  # the second call resumes, as in a new kernel
+        cell = run_cell(GAME)
+        train("cell", f"train.max_steps={steps}", environment=cell["Environment"], rewards=cell["score"])
+    assert_same_run(tmp_path / "cell", tmp_path / "file")
+    assert lines(tmp_path / "cell")[-1]["reward/score"] > 1  # it shares `SEEDS` with the environment
+
+    def stage_tool(source):
+        return dict(each.split("=", 1) for each in build_arguments({}, tools=[run_cell(source)["turn"]]))
+
+    staged = stage_tool(GAME)
+    assert staged["env"] == "tools" and staged != stage_tool(GAME.replace("Where to", "Which way"))
+    (tool,) = runpy.run_path(staged["env.path"].strip('"'))["tools"]
+    assert typing.get_type_hints(tool)["side"] == typing.Literal["left", "right"]
 
 
 @pytest.mark.parametrize(

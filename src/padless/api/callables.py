@@ -1,9 +1,15 @@
-"""Pickles the reward functions of `padless.train` into a file that `reward=file` loads."""
+"""Pickles the rewards, environment and tools of `padless.train` into a file that the run loads.
+
+`reward.path` and `env.path` both name that file, so a reward sees the same global variables as a tool.
+"""
 
 import hashlib
+import inspect
 import pickle
 import sys
+import typing
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from types import FunctionType, ModuleType
@@ -18,7 +24,10 @@ from padless.worker.imports import is_installed, source_digest
 Reward = Callable[..., Any]
 Rewards = Reward | Sequence[Reward] | Mapping[str, Reward]
 Weights = Sequence[float] | Mapping[str, float]
+Environment = Callable[[], Any]  # a class, or a function that returns an instance
+Tools = Sequence[Callable[..., Any]]
 
+# Checkpoints store a digest of this text, so a change to it would stop earlier runs from resuming.
 LOADER = '''"""The rewards that were given to padless.train. Their digest: {digest}"""
 
 import pickle as _pickle
@@ -30,15 +39,36 @@ with open(__file__.removesuffix(".py") + ".pickle", "rb") as _file:
 '''
 
 
-def reward_overrides(
-    rewards: Rewards | None, weights: Weights | None, given_keys: set[str]
+def callable_overrides(
+    rewards: Rewards | None,
+    weights: Weights | None,
+    environment: Environment | None,
+    tools: Tools | None,
+    given_keys: set[str],
 ) -> dict[str, Any]:
-    """Pickle reward functions to a temporary file, and return the config overrides that load and weigh them.
+    """Pickle the caller's code to a temporary file, and return the config overrides that load it.
 
-    `given_keys` are the config keys that the caller has overridden already. If `reward` is one of them, that
-    reward is summed with the functions.
+    `given_keys` are the config keys that the caller has overridden already.
     """
-    named = _name_rewards(rewards)
+    named_rewards, env_names = _name_rewards(rewards), _name_environment(environment, tools)
+    if env_names and (both := named_rewards.keys() & {"Environment", "tools"}):
+        raise UserError(f'A reward cannot be called {min(both)}. Rename it: rewards={{"name": f}}.')
+    callables = named_rewards | env_names
+    path = stage("rewards", partial(_write_callables, callables)) / "callables.py" if callables else None
+    overrides = _reward_overrides(named_rewards, path, weights, given_keys)
+    if env_names:
+        if "env.path" in given_keys:
+            raise UserError(f"Give {'tools' if tools else 'environment'}= or env.path, not both.")
+        if "env" not in given_keys:
+            overrides["env"] = "tools" if tools else _infer_env_kind(environment)
+        overrides["env.path"] = path
+    return overrides
+
+
+def _reward_overrides(
+    named: dict[str, Reward], path: Path | None, weights: Weights | None, given_keys: set[str]
+) -> dict[str, Any]:
+    """Return the overrides that weigh the functions. A reward that the caller chose is summed with them."""
     if weights is not None and not isinstance(weights, Mapping):
         if len(weights) != len(named):
             raise UserError(f"There are {len(weights)} reward_weights for {len(named)} rewards.")
@@ -51,7 +81,7 @@ def reward_overrides(
             overrides["reward"] = "file"
         elif "reward.weights.file" not in given_keys:
             overrides["++reward.weights.file"] = 1.0
-        overrides["reward.path"] = stage("rewards", partial(_write_rewards, named)) / "callables.py"
+        overrides["reward.path"] = path
         overrides["reward.functions"] = list(named)
     if both := given_keys & {f"reward.weights.{name}" for name in weights or ()}:
         raise UserError(f"Give reward_weights= or {min(both)}, not both.")
@@ -83,37 +113,65 @@ def _name_rewards(rewards: Rewards | None) -> dict[str, Reward]:
     return named
 
 
+def _name_environment(environment: Environment | None, tools: Tools | None) -> dict[str, Any]:
+    """Return the environment and the tools under the names that a file at `env.path` gives them."""
+    if environment is not None and not callable(environment):
+        raise UserError(
+            f"environment takes a class, not a {type(environment).__name__}, because each episode makes its "
+            'own instance. Choose a built-in environment or a file among the overrides: {"env": "drawers"}.'
+        )
+    if tools is not None and not (
+        isinstance(tools, list | tuple)
+        and all(callable(tool) and hasattr(tool, "__name__") for tool in tools)
+    ):
+        raise UserError("tools takes a list of functions, as in tools=[search, add].")
+    named = {"Environment": environment, "tools": list(tools or ())}
+    return {name: value for name, value in named.items() if value}
+
+
+def _infer_env_kind(environment: Any) -> str:
+    """Return the value of `env=` for a class: "text" if it has a `step` method, and otherwise "tools"."""
+    while isinstance(environment, partial):
+        environment = environment.func
+    if not inspect.isclass(environment):
+        raise UserError(
+            'environment is a function, so say what it returns among the overrides: {"env": "text"} for an '
+            'object with a step method, or {"env": "tools"} for one whose methods are tools.'
+        )
+    return "text" if hasattr(environment, "step") else "tools"
+
+
 def _function_name(reward: Any) -> str:
     while isinstance(reward, partial) and not hasattr(reward, "__name__"):
         reward = reward.func
     return str(getattr(reward, "__name__", type(reward).__name__)).strip("<>")
 
 
-def _write_rewards(named: dict[str, Reward], folder: Path) -> str:
-    """Pickle the rewards, write the Python file that loads them, and return their digest."""
+def _write_callables(named: dict[str, Any], folder: Path) -> str:
+    """Pickle the named objects, write the Python file that loads them, and return their digest."""
     # Unlike its pickle, a function's `datasets` hash stays the same after a notebook's kernel restarts.
     from datasets.fingerprint import Hasher
 
     with (folder / "callables.pickle").open("wb") as file:
         pickle.dump([str(Path(path).absolute()) for path in sys.path], file)
-        pickler = _RewardPickler(file)
+        pickler = _CallablePickler(file)
         try:
             pickler.dump(named)
             parts = [Hasher.hash(list(named.items())), *sorted(map(str, map(source_digest, pickler.files)))]
         except Exception as error:  # whatever an object's `__reduce__` raises
             raise UserError(
-                f"The rewards ({', '.join(named)}) run in another process, but cannot be pickled: "
-                f"{first_line(error)}. Create any client, lock or connection inside the reward function."
+                f"Your code ({', '.join(named)}) runs in another process, but cannot be pickled: "
+                f"{first_line(error)}. Create any client, lock or connection inside a function or method."
             ) from error
     digest = hashlib.sha256(repr(parts).encode()).hexdigest()
     (folder / "callables.py").write_text(LOADER.format(digest=digest))
     return digest
 
 
-class _RewardPickler(cloudpickle.Pickler):
-    """A pickler that records the source files of the user's modules that the pickled rewards refer to.
+class _CallablePickler(cloudpickle.Pickler):
+    """A pickler that records the source files of the user's modules that the pickled code refers to.
 
-    A pickle holds only those modules' names, so their files are hashed too, to detect an edited reward.
+    A pickle holds only those modules' names, so their files are hashed too, to detect an edit.
     """
 
     def __init__(self, file: IO[bytes]) -> None:
@@ -126,4 +184,12 @@ class _RewardPickler(cloudpickle.Pickler):
             file = name != "__main__" and getattr(sys.modules.get(name), "__file__", None)
             if file and not is_installed(Path(file)):
                 self.files.add(file)
-        return super().reducer_override(value)
+        reduced = super().reducer_override(value)
+        if isinstance(value, FunctionType) and reduced is not NotImplemented:
+            # A tool's schema comes from its type hints. Under `from __future__ import annotations` they are
+            # strings, whose names the pickle would not include, so resolve them here.
+            _, attributes = reduced[2]
+            if any(isinstance(hint, str) for hint in value.__annotations__.values()):
+                with suppress(Exception):  # a hint may be any text, and only a tool needs valid ones
+                    attributes["__annotations__"] = typing.get_type_hints(value, include_extras=True)
+        return reduced

@@ -1,4 +1,4 @@
-"""Temporary folders that hand the datasets and rewards of `padless.train` to the run's process.
+"""Temporary folders that hand the datasets and code of `padless.train` to the run's process.
 
 A folder is named after a digest of its contents, so a repeated call has the same command line and can resume.
 Concurrent calls may share a folder. Each holds a shared lock on it, and the last one to end removes it.

@@ -10,9 +10,9 @@ from typing import Any
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
+from padless.api.callables import Environment, Rewards, Tools, Weights, callable_overrides
 from padless.api.child import run_child
 from padless.api.data import data_overrides, stage_nested_datasets
-from padless.api.rewards import Rewards, Weights, reward_overrides
 from padless.api.staging import staging_scope
 from padless.config.tree import escape_interpolations, override_key
 from padless.errors import UserError
@@ -61,6 +61,8 @@ def train(
     eval_dataset: Any = None,
     rewards: Rewards | None = None,
     reward_weights: Weights | None = None,
+    environment: Environment | None = None,
+    tools: Tools | None = None,
     nproc: int | None = None,
 ) -> Result:
     """Run a recipe in a child process, show its output, and return its folder, model and metrics.
@@ -73,6 +75,9 @@ def train(
         `DatasetDict` with both splits, and `eval_dataset` a dict of datasets, each with its own metrics.
     rewards: callables, or a dict of them by name. Copies of them run in another process.
     reward_weights: a list in the rewards' order, or a dict by name.
+    environment: a class with `reset`, as a file at `env.path` would define it. With a `step` method it runs
+        as `env=text`, and otherwise as `env=tools`, unless the overrides set `env`.
+    tools: functions that the model may call, with or without an `environment`.
     nproc: the number of processes, one for each GPU.
 
     A user's mistake raises `UserError`, and any other failure `RunFailed`.
@@ -81,7 +86,9 @@ def train(
     script = recipe_file(os.fspath(recipe)).absolute()
     launcher = [] if nproc is None else ["-P", "-m", "padless", "launch", f"--nproc={nproc}"]
     with staging_scope():
-        arguments = build_arguments(overrides, dataset, eval_dataset, rewards, reward_weights)
+        arguments = build_arguments(
+            overrides, dataset, eval_dataset, rewards, reward_weights, environment, tools
+        )
         return Result.from_folder(run_child([sys.executable, *launcher, str(script), *arguments]))
 
 
@@ -91,11 +98,15 @@ def build_arguments(
     eval_dataset: Any = None,
     rewards: Rewards | None = None,
     reward_weights: Weights | None = None,
+    environment: Environment | None = None,
+    tools: Tools | None = None,
 ) -> list[str]:
-    """Write the datasets and rewards to temporary files, and return the recipe's command-line arguments."""
+    """Write the datasets and code to temporary files, and return the recipe's command-line arguments."""
     arguments = format_overrides(stage_nested_datasets(overrides))
     given_keys = set(map(override_key, arguments))
-    staged = reward_overrides(rewards, reward_weights, given_keys)
+    if tools and "env=text" in arguments:
+        raise UserError("tools= needs env=tools, since a text environment gives the model no tools.")
+    staged = callable_overrides(rewards, reward_weights, environment, tools, given_keys)
     staged |= data_overrides(dataset, eval_dataset, given_keys)
     return [*arguments, *format_overrides(staged)]
 
