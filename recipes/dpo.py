@@ -1,13 +1,21 @@
-"""Direct preference optimisation (Rafailov et al. 2023, arXiv 2305.18290).
+"""Direct preference optimisation (Rafailov et al. 2023, arXiv 2305.18290), and its variants.
 
-    h    = log p(chosen) / p_ref(chosen) - log p(rejected) / p_ref(rejected)
-    loss = mean over pairs of -log sigmoid(beta h)         loss=sigmoid, with optional label smoothing
-           mean over pairs of (h - 1 / (2 beta))^2         loss=ipo (Azar et al. 2023, arXiv 2310.12036)
+The loss is a mean over pairs. With c and r the log p / p_ref of the chosen and the rejected reply:
+
+    loss=sigmoid                       -log sigmoid(beta (c - r)), with optional label smoothing
+    loss=robust     arXiv 2403.00409   the same, corrected to be unbiased under flipped labels
+    loss=ipo        arXiv 2310.12036   (c - r - 1 / (2 beta))^2
+    loss=hinge      arXiv 2305.10425   max(0, 1 - beta (c - r))
+    loss=apo_zero   arXiv 2408.06266   sigmoid(-beta c) + sigmoid(beta r)
+    loss=apo_down   arXiv 2408.06266   sigmoid(beta c) + sigmoid(-beta (c - r))
 
 Log-probs are summed over a reply's tokens, in IPO too. The reference is the initial model. It scores each
-pair only once, and its scores are cached.
+pair only once, and its scores are cached. Two losses have no reference, and c and r are mean log-probs:
 
-    python recipes/dpo.py data=file data.path=pairs.jsonl loss.beta=0.1
+    loss=simpo      arXiv 2405.14734   -log sigmoid(beta (c - r) - gamma)
+    loss=orpo       arXiv 2403.07691   -beta log sigmoid(log odds(c) - log odds(r)) + SFT on the chosen reply
+
+    python recipes/dpo.py data=file data.path=pairs.jsonl loss.beta=0.1 loss.sft_weight=0.5
 """
 
 from dataclasses import dataclass, field
@@ -15,7 +23,7 @@ from functools import partial
 
 from padless.batch import Batch, Example
 from padless.config import DPOLossConfig, RunConfig
-from padless.losses import Mean, dpo_loss, pair_weights
+from padless.losses import Mean, chosen_weights, dpo_loss, pair_weights
 from padless.run import Run, recipe
 
 
@@ -27,7 +35,7 @@ class Config(RunConfig):
 @recipe(Config, config="dpo", reads="pairs")
 def main(cfg: Config, run: Run) -> None:
     policy = run.policy
-    reference = run.remembered("reference", run.models.reference())
+    reference = run.remembered("reference", run.models.reference()) if cfg.loss.has_reference else None
     objective = partial(dpo_loss, cfg=cfg.loss)
 
     def evaluate(examples: list[Example]) -> dict[str, Mean]:
@@ -36,13 +44,14 @@ def main(cfg: Config, run: Run) -> None:
             policy.score(batch),
             weights=pair_weights(len(batch)),
             mask=batch.loss_mask,
-            reference=reference(examples),
+            reference=reference(examples) if reference else None,
+            sft_weights=chosen_weights(batch.loss_mask),
         )
         return {"loss": Mean(loss.total * len(examples), len(examples))} | loss.metrics
 
     for step in run.steps(evaluate):
         batch = Batch.of_examples(step.examples, paired=True)  # rows alternate: chosen, rejected
-        reference_logprobs = reference(step.examples)  # [N]
+        reference_logprobs = reference(step.examples) if reference else None  # [N]
 
         for rows in step.updates(batch):
             update = policy.update(
@@ -50,7 +59,8 @@ def main(cfg: Config, run: Run) -> None:
                 objective,
                 weights=pair_weights(len(rows)),
                 mask=batch.loss_mask[rows],
-                reference=reference_logprobs[rows],
+                reference=None if reference_logprobs is None else reference_logprobs[rows],
+                sft_weights=chosen_weights(batch.loss_mask[rows]) if cfg.loss.nll_weight else None,
             )
             step.log_update(update)
 

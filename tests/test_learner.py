@@ -3,6 +3,7 @@
 import copy
 import subprocess
 import sys
+from dataclasses import asdict, replace
 from functools import cache, partial
 
 import pytest
@@ -15,7 +16,16 @@ from padless.kernels.fused_head import FusedHead
 from padless.kernels.segment_attention import CPU_FLASH
 from padless.layout.inputs import Layout
 from padless.layout.microbatch import DENSE_LAYOUTS, LAYOUTS
-from padless.losses import Loss, dpo_loss, pair_weights, policy_loss, sft_loss, token_weights, value_loss
+from padless.losses import (
+    Loss,
+    chosen_weights,
+    dpo_loss,
+    pair_weights,
+    policy_loss,
+    sft_loss,
+    token_weights,
+    value_loss,
+)
 from padless.model.activation_checkpoint import apply_activation_checkpointing
 from padless.model.heads import Critic, Policy
 from padless.run.autotune import fullest_microbatches
@@ -85,28 +95,40 @@ def test_sft_matches_the_reference_implementation(name, layout, plan):
     assert_matches(*result, sft_oracle(name), dict(model.named_parameters()))
 
 
-@cache
-def dpo_oracle(label_smoothing, ipo):
-    sequences = awkward_batch(masks=True, paired=True).sequences
-    loss = oracle.dpo(stock(), nudged(1), sequences, 0.3, label_smoothing, ipo)
-    return differentiated(loss, stock().parameters())
+PREFERENCE_LOSSES = [
+    {},
+    {"label_smoothing": 0.2},
+    {"name": "ipo"},
+    {"name": "hinge", "beta": 3.0},  # so that some pairs are past the margin
+    {"name": "robust", "label_smoothing": 0.2},
+    {"name": "apo_zero", "sft_weight": 0.4},
+    {"name": "apo_down"},
+    {"name": "simpo", "simpo_gamma": 0.7},
+    {"name": "orpo", "sft_weight": 0.1},
+]
 
 
 @cache
-def reference_totals(layout, plan):
-    batch = awkward_batch(masks=True, paired=True)
-    return llama(nudged(1), layout, plan).score(batch).where(batch.loss_mask, 0).sum(-1)
+def preference_oracles():
+    """Return a batch of pairs, and each loss's config with the oracle's loss. Every reply has a token."""
+    rows = awkward_batch(masks=True, paired=True).sequences
+    rows = [row if row.loss_mask.any() else replace(row, loss_mask=None) for row in rows]
+    configs = [DPOLossConfig(**{"beta": 0.3} | settings) for settings in PREFERENCE_LOSSES]
+    losses = (oracle.dpo(stock(), nudged(1), rows, **asdict(cfg)) for cfg in configs)
+    cases = [(cfg, differentiated(loss, stock().parameters())) for cfg, loss in zip(configs, losses)]
+    return Batch.of(zip(rows[0::2], rows[1::2]), paired=True), cases
 
 
-@pytest.mark.parametrize("variant", [{}, {"label_smoothing": 0.2}, {"name": "ipo"}], ids=str)
 @pytest.mark.parametrize(("layout", "plan"), CUTS)
-def test_dpo_matches_the_reference_implementation(variant, layout, plan):
-    model, batch, cfg = stock(), awkward_batch(masks=True, paired=True), DPOLossConfig(beta=0.3, **variant)
-    reference = reference_totals(layout, plan)
-    columns = {"weights": pair_weights(len(batch)), "mask": batch.loss_mask, "reference": reference}
-    result = gradients_of(llama(model, layout, plan), batch, partial(dpo_loss, cfg=cfg), **columns)
-    expected = dpo_oracle(cfg.label_smoothing, cfg.name == "ipo")
-    assert_matches(*result, expected, dict(model.named_parameters()))
+def test_every_preference_loss_matches_the_reference_implementation(layout, plan):
+    model, (batch, cases) = stock(), preference_oracles()
+    policy, mask = llama(model, layout, plan), batch.loss_mask
+    reference = llama(nudged(1), layout, plan).score(batch).where(mask, 0).sum(-1)
+    columns = {"weights": pair_weights(len(batch)), "mask": mask, "sft_weights": chosen_weights(mask)}
+    for cfg, expected in cases:
+        columns["reference"] = reference if cfg.has_reference else None
+        result = gradients_of(policy, batch, partial(dpo_loss, cfg=cfg), **columns)
+        assert_matches(*result, expected, dict(model.named_parameters()))
 
 
 @cache

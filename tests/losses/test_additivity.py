@@ -147,7 +147,7 @@ def test_the_loss_is_checked_only_in_its_first_update_and_the_check_leaves_the_r
     assert calls[0] > 1 == calls[1] and states[0].equal(states[1])
 
 
-@pytest.mark.parametrize("name", ["sigmoid", "ipo", "gspo"])
+@pytest.mark.parametrize("name", ["sigmoid", "ipo", "hinge", "apo_zero", "simpo", "gspo"])
 def test_rounding_errors_in_long_rows_do_not_fail_the_additivity_check(name):
     torch.manual_seed(0)
     mask = torch.arange(8000) >= torch.randint(4000, (8, 1))

@@ -1,13 +1,19 @@
 """The losses, weights and advantages, on small cases with known answers."""
 
+import math
+
 import pytest
 import torch
 
-from padless.config import PolicyLossConfig
+from padless.config import DPOLossConfig, PolicyLossConfig
+from padless.errors import UserError
 from padless.losses import (
+    chosen_weights,
+    dpo_loss,
     gae,
     group_advantages,
     overlong_penalty,
+    pair_weights,
     policy_loss,
     token_rewards,
     token_weights,
@@ -97,3 +103,23 @@ def test_the_overlong_penalty_falls_over_the_last_fraction_of_the_limit():
     lengths = torch.tensor([1, 80, 90, 100])
     assert overlong_penalty(lengths, 100, 0.2).tolist() == [0, 0, -0.5, -1]
     assert overlong_penalty(lengths, 100, 0.0).tolist() == [0] * 4
+
+
+@pytest.mark.parametrize("rejected", [-1e-6, 0.0, -200.0])
+def test_orpo_is_exact_near_a_probability_of_one_and_finite_at_it(rejected):
+    logprobs, mask = (
+        torch.tensor([[-1.0], [rejected]], requires_grad=True),
+        torch.ones(2, 1, dtype=torch.bool),
+    )
+    loss = dpo_loss(logprobs, DPOLossConfig("orpo", 1.0), pair_weights(2), mask, None, chosen_weights(mask))
+    loss.total.backward()
+    assert loss.total.isfinite() and logprobs.grad.isfinite().all()
+    if rejected:  # the odds are 1 / (1 / p - 1)
+        expected = 1 + math.log1p(math.expm1(1) / math.expm1(-rejected))
+        assert loss.total.item() == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize(("name", "key"), [("hinge", "label_smoothing"), ("orpo", "simpo_gamma")])
+def test_an_option_of_another_preference_loss_is_an_error(name, key):
+    with pytest.raises(UserError, match=f"loss.{key} needs"):
+        DPOLossConfig(name, **{key: 0.1}).check()

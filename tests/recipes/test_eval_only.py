@@ -69,14 +69,14 @@ def script(folder, body):
     return path
 
 
-def held_out_pairs(model):
+def held_out_pairs(model, rows=ROWS[:3]):
     tokenizer = AutoTokenizer.from_pretrained(model)
     return [
         sequence(
             tokenizer.encode(f"<|start|>user\n{row['prompt']}<|end|>\n<|start|>assistant\n"),
             tokenizer.encode(f"{row[side]}<|end|>"),
         )
-        for row in ROWS[:3]
+        for row in rows
         for side in ("completion", "rejected")
     ]
 

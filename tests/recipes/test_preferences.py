@@ -1,4 +1,4 @@
-"""The reward-model and KTO recipes, end to end."""
+"""DPO's variants, and the reward-model and KTO recipes, end to end."""
 
 import json
 
@@ -6,13 +6,59 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
+from padless.checkpoints.load import read_tensors
+from padless.run.models import Models
 from padless.selftest import oracle
 from tests.building import sequence
 from tests.model.adapters import export_checkpoint
 from tests.recipes.lab import ROWS, assert_same_run, lines, weights, write_rows
+from tests.recipes.test_eval_only import held_out_pairs
 from tests.tiny import CHAT_TEMPLATE, save_tiny
 
 MARGINS = [0.5, None, 2]
+
+
+# The defaults that each `loss=` should set.
+VARIANTS = {
+    "hinge": {"beta": 0.1},
+    "robust": {"beta": 0.1, "label_smoothing": 0.1},
+    "apo_zero": {"beta": 0.1},
+    "apo_down": {"beta": 0.1},
+    "simpo": {"beta": 2.0, "simpo_gamma": 1.0},
+    "orpo": {"beta": 0.1},
+}
+
+
+def test_each_dpo_variant_has_the_oracles_gradient_and_held_out_loss_on_two_ranks(lab, tmp_path):
+    settings = ["-m", f"loss={','.join(VARIANTS)}", "loss.sft_weight=0.05", "train.batch_size=7"]
+    settings += ["train.max_steps=1", "optimizer.beta1=0", "train.max_grad_norm=null"]
+    lab.run("dpo", tmp_path / "sweep", *settings, ranks=2)
+    start, pairs = AutoModelForCausalLM.from_pretrained(lab.model), held_out_pairs(lab.model, ROWS)
+    for job, (name, defaults) in enumerate(VARIANTS.items()):
+        run, keys = tmp_path / "sweep" / str(job), defaults | {"name": name, "sft_weight": 0.05}
+        start.zero_grad()
+        oracle.dpo(start, start, pairs, **keys).backward()
+        stored = read_tensors(run / "checkpoints/step_000001")
+        for key, weight in start.named_parameters():
+            torch.testing.assert_close(
+                stored[f"policy/exp_avg/model.{key}"], weight.grad, rtol=1e-3, atol=1e-5
+            )
+        trained, last = AutoModelForCausalLM.from_pretrained(run / "model"), lines(run)[-1]
+        assert last["eval/loss"] == pytest.approx(
+            oracle.dpo(trained, start, pairs[:6], **keys).item(), rel=1e-4
+        )
+        assert last["eval/nll"] == pytest.approx(oracle.sft(trained, pairs[:6:2]).item(), rel=1e-4)
+
+
+@pytest.mark.parametrize("loss", ["simpo", "orpo"])
+def test_a_loss_without_a_reference_trains_and_evaluates_without_one(loss, lab, tmp_path, monkeypatch):
+    monkeypatch.delattr(Models, "reference")
+    base = save_tiny(tmp_path / "base")
+    lab.run("dpo", run := tmp_path / "run", f"loss={loss}", f"model.name_or_path={base}", "train.max_steps=1")
+    base.rename(tmp_path / "moved")
+    settings = [f"loss={loss}", f"model.name_or_path={run}/model", "eval_only=true", "reward=none"]
+    lab.run("dpo", tmp_path / "again", *settings)
+    assert lines(tmp_path / "again")[0]["eval/loss"] == pytest.approx(lines(run)[-1]["eval/loss"], rel=1e-4)
 
 
 def scores(folder, rows):

@@ -56,6 +56,7 @@ LEGACY_VALUES: dict[str, Any] = {
     "loss.missing_eos_penalty": 0.0,
     "loss.critic_warmup_steps": 0,
     "loss.turn_discount": None,
+    "loss.sft_weight": 0.0,
 }
 
 

@@ -97,6 +97,8 @@ EQUIVALENTS: dict[str, tuple[str, str]] = {
         "algorithm.rollout_correction.rollout_is_threshold",
     ),
     "loss.label_smoothing": ("label_smoothing", ""),
+    "loss.simpo_gamma": ("simpo_gamma", ""),
+    "loss.sft_weight": ("loss_weights cpo_alpha rpo_alpha", ""),
     "loss.center": ("center_rewards_coefficient", ""),
     "loss.desirable_weight": ("desirable_weight", ""),
     "loss.undesirable_weight": ("undesirable_weight", ""),

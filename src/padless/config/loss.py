@@ -16,21 +16,52 @@ from padless.errors import UserError
 class DPOLossConfig:
     """Direct preference optimisation and its variants."""
 
-    name: str = choice("sigmoid", "ipo", help="The preference loss. Set it with `loss=`.")
+    name: str = choice(
+        *("sigmoid", "ipo", "hinge", "robust", "apo_zero", "apo_down", "simpo", "orpo"),
+        help="The preference loss. Set it with `loss=`, which also sets that loss's defaults.",
+    )
     beta: float = number(
-        0.1, above=0, help="How closely the policy is held to the reference model. Higher is closer."
+        0.1,
+        above=0,
+        help="How closely the policy is held to the reference model. Higher is closer. In SimPO it scales "
+        "the mean log-probs, and in ORPO it is the weight of the odds-ratio term.",
     )
     label_smoothing: float = number(
-        0.0, at_least=0, below=0.5, help="The share of preferences that `loss=sigmoid` assumes to be flipped."
+        0.0,
+        at_least=0,
+        below=0.5,
+        help="The share of preferences that `loss=sigmoid` or `loss=robust` assumes to be flipped.",
+    )
+    simpo_gamma: float = number(
+        0.0,
+        at_least=0,
+        help="For `loss=simpo`, the margin by which the chosen reply should outscore the rejected one.",
+    )
+    sft_weight: float = number(
+        0.0,
+        at_least=0,
+        help="Add the SFT loss of the chosen replies, with this weight. ORPO has that loss already, so its "
+        "weight there is 1 plus this.",
     )
 
     def check(self) -> None:
-        if self.name == "ipo" and self.label_smoothing:
-            raise UserError("loss.label_smoothing needs loss=sigmoid.")
+        if self.label_smoothing and self.name not in ("sigmoid", "robust"):
+            raise UserError("loss.label_smoothing needs loss=sigmoid or loss=robust.")
+        if self.simpo_gamma and self.name != "simpo":
+            raise UserError("loss.simpo_gamma needs loss=simpo.")
+
+    @property
+    def has_reference(self) -> bool:
+        return self.name not in ("simpo", "orpo")
+
+    @property
+    def nll_weight(self) -> float:
+        """The whole weight of the chosen replies' SFT loss, with the share that is part of ORPO."""
+        return self.sft_weight + (self.name == "orpo")
 
     @property
     def models(self) -> tuple[str, ...]:
-        return ("reference",)
+        return ("reference",) if self.has_reference else ()
 
 
 @dataclass

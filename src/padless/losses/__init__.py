@@ -24,12 +24,13 @@ from padless.losses.objectives import (
     sft_loss,
     value_loss,
 )
-from padless.losses.reduction import Loss, Mean, pair_weights, token_weights
+from padless.losses.reduction import Loss, Mean, chosen_weights, pair_weights, token_weights
 
 __all__ = [
     "Loss",
     "Mean",
     "bradley_terry_loss",
+    "chosen_weights",
     "divergence_loss",
     "dpo_loss",
     "equal_groups",

@@ -30,27 +30,68 @@ def dpo_loss(
     cfg: DPOLossConfig,
     weights: Tensor,  # [n]
     mask: Tensor,  # [n, R]
-    reference: Tensor,  # [n] the reference's log-prob of each entire reply
+    reference: Tensor | None = None,  # [n] the reference's log-prob of each entire reply
+    sft_weights: Tensor | None = None,  # [n, R]
 ) -> Loss:
-    """Return DPO's loss with label smoothing, or IPO's. Rows alternate between chosen and rejected replies.
+    """Return the preference loss that `cfg` names. Rows alternate between chosen and rejected replies.
 
-    `weights` comes from `pair_weights`, and `mask` marks the tokens that count in a reply's log-prob.
+    `weights` comes from `pair_weights`, and `mask` marks the tokens that count in a reply's log-prob. SimPO
+    and ORPO need no `reference`. ORPO and `cfg.sft_weight` need `sft_weights`, from `chosen_weights`.
     """
-    log_ratios = logprobs.where(mask, 0).sum(-1) - reference
-    gap = log_ratios[0::2] - log_ratios[1::2]
-    margin = cfg.beta * gap
-    if cfg.name == "ipo":
-        losses = (gap - 1 / (2 * cfg.beta)) ** 2
+    scores = logprobs.where(mask, 0).sum(-1)
+    if not cfg.has_reference:
+        scores = scores / mask.sum(-1).clamp(min=1)
+    elif reference is None:
+        raise ValueError(f"loss={cfg.name} needs the reference model's log-probs as `reference`.")
     else:
-        smoothing = cfg.label_smoothing
-        losses = -(1 - smoothing) * F.logsigmoid(margin) - smoothing * F.logsigmoid(-margin)
+        scores = scores - reference
+    chosen, rejected = scores[0::2], scores[1::2]
+    gap = chosen - rejected
+    total = (weights[0::2] * _pair_losses(chosen, rejected, cfg)).sum()
     metrics = {
-        "margin": Mean.of(margin),
+        "margin": Mean.of(cfg.beta * gap),
         "accuracy": Mean.of(gap > TIE_MARGIN),
-        "chosen_reward": Mean.of(cfg.beta * log_ratios[0::2]),
-        "rejected_reward": Mean.of(cfg.beta * log_ratios[1::2]),
+        "chosen_reward": Mean.of(cfg.beta * chosen),
+        "rejected_reward": Mean.of(cfg.beta * rejected),
     }
-    return Loss((weights[0::2] * losses).sum(), metrics)
+    if cfg.nll_weight:
+        if sft_weights is None:
+            raise ValueError("loss=orpo and loss.sft_weight need `sft_weights=chosen_weights(mask)`.")
+        total = total + cfg.nll_weight * sft_loss(logprobs, sft_weights).total
+        metrics["nll"] = Mean.of(-logprobs[0::2], mask[0::2])
+    return Loss(total, metrics)
+
+
+def _pair_losses(chosen: Tensor, rejected: Tensor, cfg: DPOLossConfig) -> Tensor:
+    """Return each pair's loss from its replies' log-ratios or, without a reference, their mean log-probs."""
+    beta, flipped = cfg.beta, cfg.label_smoothing
+    margin = beta * (chosen - rejected)
+    match cfg.name:
+        case "sigmoid":
+            return -(1 - flipped) * F.logsigmoid(margin) - flipped * F.logsigmoid(-margin)
+        case "robust":
+            return (flipped * F.logsigmoid(-margin) - (1 - flipped) * F.logsigmoid(margin)) / (
+                1 - 2 * flipped
+            )
+        case "ipo":
+            return (chosen - rejected - 1 / (2 * beta)) ** 2
+        case "hinge":
+            return F.relu(1 - margin)
+        case "apo_zero":
+            return torch.sigmoid(-beta * chosen) + torch.sigmoid(beta * rejected)
+        case "apo_down":
+            return torch.sigmoid(beta * chosen) + torch.sigmoid(-margin)
+        case "simpo":
+            return -F.logsigmoid(margin - cfg.simpo_gamma)
+        case "orpo":
+            return -beta * F.logsigmoid(_log_odds(chosen) - _log_odds(rejected))
+    raise ValueError(f"There is no preference loss named {cfg.name!r}.")
+
+
+def _log_odds(logprobs: Tensor) -> Tensor:
+    """Return log(p / (1 - p)). It stays finite where p has rounded to 1."""
+    logprobs = logprobs.clamp(max=-torch.finfo(torch.float32).eps)
+    return logprobs - (-logprobs.expm1()).log()
 
 
 def kto_loss(

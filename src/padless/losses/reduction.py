@@ -78,3 +78,8 @@ def token_weights(mask: Tensor, reduction: str = "token_mean", length: int | Non
 def pair_weights(rows: int) -> Tensor:
     """Return `[rows]` loss weights that average over preference pairs: each is 1 / the number of pairs."""
     return torch.full((rows,), 2 / rows)
+
+
+def chosen_weights(mask: Tensor) -> Tensor:
+    """Return `[N, R]` weights that average over the tokens of the chosen replies, which are the even rows."""
+    return token_weights(mask & (torch.arange(len(mask)) % 2 == 0)[:, None])

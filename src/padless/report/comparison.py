@@ -23,7 +23,7 @@ IGNORED_KEYS = ("logger", "checkpoint.every", "checkpoint.keep", "eval.every", "
 REDEFINING_KEYS = {
     "loss": ("recipe", "loss", "teacher", "on_policy", "rollout.temperature"),
     "reward": ("reward", "env", "data.columns.answer", "eval.temperature", "eval.max_new_tokens"),
-    "accuracy": ("recipe",),
+    "accuracy": ("recipe", "loss.name"),
 }
 
 # The config keys that may change which examples are held out for evaluation.

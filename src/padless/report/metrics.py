@@ -14,6 +14,8 @@ SECTIONS = {
         "train/loss": "Training loss",
         "eval/margin": "Held-out margin",
         "train/margin": "Training margin",
+        "eval/nll": "Held-out SFT loss of chosen replies",
+        "train/nll": "SFT loss of chosen replies",
         "eval/desirable_reward": "Held-out reward of desirable replies",
         "train/desirable_reward": "Reward of desirable replies",
         "eval/undesirable_reward": "Held-out reward of undesirable replies",

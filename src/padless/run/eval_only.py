@@ -85,6 +85,7 @@ def _set_default_reference(job: Job, recipe: str) -> Job:
     """
     cfg = job.cfg
     uses_reference = job.spec.can_generate and job.spec.kind in ("pairs", "labelled")
+    uses_reference &= getattr(getattr(cfg, "loss", None), "has_reference", True)
     folder = Path(cfg.model.name_or_path).expanduser().resolve()
     if cfg.eval.reference or not uses_reference or folder.name not in ("model", "adapter"):
         return job
@@ -186,7 +187,8 @@ class EvalOnlyLoop:
         if self._given_reference:
             if not used_reference:
                 raise UserError(
-                    "eval.reference needs a recipe whose evaluation uses a reference model, as dpo.py's does."
+                    "eval.reference needs a recipe whose evaluation uses a reference model, as dpo.py's does "
+                    "with every loss but SimPO and ORPO."
                 )
         elif used_reference and job.cfg.eval.reference:
             say(f"The reference is {job.cfg.eval.reference}, which this model was trained from.")

@@ -45,20 +45,34 @@ def dpo(
     reference: Any,
     sequences: Sequence[Any],
     beta: float,
-    smoothing: float = 0.0,
-    ipo: bool = False,
+    name: str = "sigmoid",
+    label_smoothing: float = 0.0,
+    simpo_gamma: float = 0.0,
+    sft_weight: float = 0.0,
 ) -> Tensor:
-    """Return the DPO or IPO loss. `sequences` alternates between chosen and rejected."""
-    losses = []
-    for chosen, rejected in zip(sequences[0::2], sequences[1::2]):
-        chosen_score, rejected_score = (
-            supervised(s, logprobs(model, s) - logprobs(reference, s).detach()).sum()
-            for s in (chosen, rejected)
-        )
-        preferred = torch.sigmoid(beta * (chosen_score - rejected_score))
-        sigmoid = -(1 - smoothing) * preferred.log() - smoothing * (1 - preferred).log()
-        losses.append((chosen_score - rejected_score - 1 / (2 * beta)) ** 2 if ipo else sigmoid)
-    return torch.stack(losses).mean()
+    """Return the preference loss `name`. `sequences` alternates between chosen and rejected."""
+    new = [supervised(s, logprobs(model, s)) for s in sequences]
+    if name in ("simpo", "orpo"):
+        scores = [row.sum() / max(len(row), 1) for row in new]
+    else:
+        scores = [
+            (row - supervised(s, logprobs(reference, s)).detach()).sum() for row, s in zip(new, sequences)
+        ]
+    chosen, rejected = torch.stack(scores[0::2]), torch.stack(scores[1::2])
+    margin, nll, e = beta * chosen - beta * rejected, -torch.cat(new[0::2]).mean(), label_smoothing
+    as_labelled, as_flipped = -margin.sigmoid().log(), -(1 - margin.sigmoid()).log()
+    odds_chosen, odds_rejected = (score.exp() / (1 - score.exp()) for score in (chosen, rejected))
+    losses = {
+        "sigmoid": (1 - e) * as_labelled + e * as_flipped,
+        "robust": ((1 - e) * as_labelled - e * as_flipped) / (1 - 2 * e),
+        "ipo": (chosen - rejected - 1 / (2 * beta)) ** 2,
+        "hinge": (1 - margin).clamp(min=0),
+        "apo_zero": 1 - (beta * chosen).sigmoid() + (beta * rejected).sigmoid(),
+        "apo_down": (beta * chosen).sigmoid() + 1 - margin.sigmoid(),
+        "simpo": -(margin - simpo_gamma).sigmoid().log(),
+        "orpo": nll - beta * (odds_chosen / (odds_chosen + odds_rejected)).log(),
+    }[name]
+    return losses.mean() + sft_weight * nll
 
 
 def kto(
