@@ -235,7 +235,6 @@ BROKEN = {
     "splits.json": (json.dumps({"train": ROWS, "test": ROWS}), r"several lists of rows \(train, test\)"),
     "inner.json": (json.dumps({"data": [*ROWS, {"prompt": "p"}]}), "line 1, row 5: The row has no answer"),
     "large.json": (json.dumps({"data": [{"text": "a" * MAX_ROW_CHARACTERS}]}), "holds all the rows"),
-    "prose.txt": ("Once, long ago\nthere was\n", "must be a table"),
     "chat.jsonl": (json.dumps({"chat": turns("a", "b")}), "Found: chat"),
     "unknown.csv": ("q,a\nx,y\nquestion,answer\nz,w\n", "Needed columns.*Found: q, a"),
     "ragged.csv": ('prompt,answer\n"a\nb",c\nd,e,f\n', "line 4: The row has 3 cells and the header has 2"),

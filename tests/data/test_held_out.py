@@ -7,8 +7,8 @@ import pytest
 
 from padless.config import SamplerConfig
 from padless.data.load import load_data, load_mix
+from padless.data.loader import build_sampler
 from padless.errors import UserError
-from padless.run.job import build_sampler
 from tests.data.test_mix import config
 from tests.recipes.lab import write_rows
 
@@ -33,7 +33,7 @@ def mix(chat, tmp_path):
 
     def mix(sources=None, sets=None, kind="prompts", **data):
         parts = config(saved(sources), saved(sets), data).data_sources
-        return parts, load_mix(parts, lambda each: load_data(each, chat, kind, 0, 512))
+        return parts, load_mix(parts, lambda each, limits: load_data(each, chat, kind, 0, 512, limits=limits))
 
     return mix
 

@@ -133,12 +133,15 @@ class LossMaskSplitter:
             notes.append(f"the chat template does not read the rows' {format_names(unread)}")
         return notes
 
+    def add_eos(self, text: str) -> str:
+        """Return raw text with the EOS after it, unless it ends in a stop token already."""
+        has_eos = text.rstrip().endswith(self.chat.stop_texts)
+        return text if has_eos else text + (self.chat.tokenizer.eos_token or self.chat.end_of_turn)
+
     def _split_raw(self, prompt: str, replies: list[str]) -> list[TextSpans]:
         """Return [prompt, reply] for each reply of a plain-text row, adding BOS and EOS where missing."""
         chat = self.chat
-        eos = chat.tokenizer.eos_token or chat.end_of_turn
-        texts = [reply if prompt else reply.removeprefix(chat.bos) for reply in replies]
-        texts = [text if text.rstrip().endswith(chat.stop_texts) else text + eos for text in texts]
+        texts = [self.add_eos(reply if prompt else reply.removeprefix(chat.bos)) for reply in replies]
         prompt = chat.bos + prompt.removeprefix(chat.bos)
         return [[prompt, text] for text in texts] or [[prompt]]
 

@@ -83,6 +83,13 @@ class DataConfig(LocatedSection):
         "none",
         help="Whether double quotes in a CSV or TSV file enclose cells (`csv`) or are plain text (`none`).",
     )
+    txt_format: str = choice(
+        "auto",
+        "text",
+        "table",
+        help="Whether a .txt file is one document of raw `text`, or a `table` with a header. `auto` looks "
+        "for a header.",
+    )
     name: str | None = setting(None, help="The dataset's name on the Hugging Face Hub.")
     subset: str | None = setting(None, help="The Hub dataset's configuration, such as `main` for GSM8K.")
     revision: str | None = setting(None, help="The Hub dataset's branch, tag or commit.")
@@ -92,6 +99,17 @@ class DataConfig(LocatedSection):
     eval_split: str | None = setting(None, help="The split to evaluate on.")
     eval_fraction: float = number(
         0.0, at_least=0, below=1, help="The share of the training rows to hold out for evaluation."
+    )
+    streaming: bool = setting(
+        False,
+        help="Download and tokenise only as much of the dataset as `train.max_steps` needs. It is then "
+        "shuffled only within each `data.buffer_size` examples.",
+    )
+    buffer_size: int = number(
+        10_000,
+        at_least=1,
+        help="With `data.streaming`, the number of consecutive examples that are shuffled together. "
+        "`data.eval_fraction` is a share of the first that many.",
     )
     columns: ColumnsConfig = section(ColumnsConfig)
     ignore_columns: list[str] = setting([], help="Columns that are never shown to the model.")
@@ -103,9 +121,17 @@ class DataConfig(LocatedSection):
     max_length: int = number(
         2048,
         at_least=2,
-        help="The most tokens in a sequence, prompt and reply together. Longer rows are dropped, never "
-        "truncated. In RL, a prompt may have this many tokens minus `rollout.max_new_tokens`. It cannot "
-        "change on a resume if the run has an environment.",
+        help="The most tokens in a sequence, prompt and reply together. Longer rows are dropped or split, "
+        "never truncated. In RL, a prompt may have this many tokens minus `rollout.max_new_tokens`. It "
+        "cannot change on a resume if the run has an environment.",
+    )
+    overlong: str = choice(
+        "auto",
+        "drop",
+        "split",
+        help="What happens to raw text over `data.max_length`: `drop` it, or `split` it into several "
+        "examples. `auto` splits .txt documents, and drops the rows of a `text` column. Overlong rows of any "
+        "other format are always dropped.",
     )
     max_dropped: float = number(
         0.1,
@@ -148,6 +174,11 @@ class DataConfig(LocatedSection):
         "unweighted datasets equal shares, and a `samples.jsonl` used as data keeps its truncated replies.",
     )
 
+    @property
+    def window(self) -> int | None:
+        """The number of examples of a streamed dataset that are shuffled together, or None for all."""
+        return self.buffer_size if self.streaming else None
+
     def key(self, name: str) -> str:
         """Return a field's full config key for messages, such as `data.path` or `data.sources.math.path`."""
         key = super().key(name)
@@ -177,6 +208,8 @@ class DataConfig(LocatedSection):
                 f"{self.option('env')} has no columns for {key('prompt_template')}. "
                 "Build the prompt in the environment's `reset` method instead."
             )
+        if self.buffer_size != defaults.buffer_size and not self.streaming and self.source != "mix":
+            raise UserError(f"{key('buffer_size')} needs {key('streaming')}=true.")
         if self.max_dropped > 1:
             raise UserError(f"{key('max_dropped')} is a share from 0 to 1, not {self.max_dropped:g}.")
         if self.source == "file" and not (self.path or self.eval_path):

@@ -275,6 +275,12 @@ class RunConfig:
         sources = self.data_sources.values()
         if all(source.is_eval_set for source in sources) and not (sources and self.eval_only):
             raise UserError("data=mix needs sources, such as '+data.sources.math={path:math.csv,weight:2}'.")
+        for data in (source.data for source in sources if not source.is_eval_set):
+            if data.streaming and self.sampler.name == "bucketed":
+                raise UserError(
+                    f"sampler=bucketed sorts the whole dataset by length, so it cannot go with "
+                    f"{data.key('streaming')}. Use sampler=shuffled or sampler=sequential."
+                )
         # `eval_only` turns on the f1 reward by default, so that alone does not count as the user's choice.
         has_reward = bool(self.reward.weights) and not (self.eval_only and self.reward.weights == {"f1": 1})
         for name, is_chosen in (("reward", has_reward), ("env", self.env.active)):

@@ -25,13 +25,16 @@ T = TypeVar("T")
 
 SOURCES, SETS = "data.sources", "eval.sets"
 _DATA_KEYS = [spec.name for spec in fields(DataConfig) if spec.name not in RUN_WIDE_KEYS]
-_TRAINING_ONLY_KEYS = ("eval_path", "eval_split", "eval_fraction", "size")
+_TRAINING_ONLY_KEYS = ("eval_path", "eval_split", "eval_fraction", "size", "buffer_size")
 ENTRY_KEYS = {
     SOURCES: [*_DATA_KEYS, "weight", "reward", "env"],
     SETS: [*(key for key in _DATA_KEYS if key not in _TRAINING_ONLY_KEYS), "max_examples", "reward", "env"],
 }
 # The keys that an entry of `data.sources` or `eval.sets` inherits from the top-level `data` section.
-_INHERITED_KEYS = ("system_prompt", "prompt_template", "strict_columns", "max_dropped", "eval_fraction")
+_INHERITED_KEYS = (
+    *("system_prompt", "prompt_template", "strict_columns", "max_dropped", "eval_fraction"),
+    *("overlong", "txt_format", "streaming"),
+)
 _TASK_REWARDS = {"cities": "f1", "calculator": "math"}
 _REWARD_NAMES = ("f1", "exact", "math", "none")  # the rewards that need no further key
 
@@ -216,6 +219,8 @@ def _build_data(run: DataSource, entry: dict[str, Any], env: EnvConfig) -> DataC
         inherited = [name for name in inherited if name != "eval_fraction"]
     if source == "env":
         inherited.remove("prompt_template")
+    if entry.get("streaming", run.data.streaming):
+        inherited.append("buffer_size")
     values = {name: getattr(run.data, name) for name in (*inherited, *RUN_WIDE_KEYS) if name != "sources"}
     base = DataConfig(source, location=run.key, **values)
     if run.is_eval_set and reads_key(source, "split"):

@@ -1,6 +1,7 @@
 """Read rows from Arrow tables: Parquet files, folders written by `save_to_disk`, and datasets on the Hub."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any
@@ -10,7 +11,6 @@ from padless.config import DataConfig
 from padless.data.rows import JSON_DECODER, FractionCallback, NumberedRows, Row, RowSource
 from padless.errors import UserError, first_line
 from padless.model.patches import disable_dataset_download_counts
-from padless.paths import digest_files
 
 BATCH_ROWS = 1024
 _TOOL_FIELDS = ("tools", "functions", "arguments")  # a template prints these as JSON, null values included
@@ -49,16 +49,36 @@ def open_saved_dataset(folder: Path, data: DataConfig, split: str | None) -> Row
 
 
 def open_hub_dataset(data: DataConfig, split: str) -> RowSource:
+    """Download a split of a dataset on the Hub or, with `data.streaming`, fetch its rows as they are read."""
+    datasets, name = _import_datasets(), f"{data.name} ({split})"
+    if data.streaming and not split.replace(".", "_").isidentifier():
+        raise UserError(f"With {data.key('streaming')}, a split is a name such as train, not {split}.")
+    with _explain_hub_errors(data, split):
+        if not data.streaming:
+            dataset = datasets.load_dataset(
+                data.name, data.subset, split=split, revision=data.revision, keep_in_memory=False
+            )
+            return _wrap_dataset(name, dataset, split)
+        builder = datasets.load_dataset_builder(data.name, data.subset, revision=data.revision)
+        stream = builder.as_streaming_dataset(split).with_format("arrow")
+
+    def read(on_progress: FractionCallback) -> NumberedRows:
+        with _explain_hub_errors(data, split):
+            yield from _iter_rows(stream.iter(BATCH_ROWS), None, on_progress)
+
+    # The folder that a download would go to is named for the repository's commit and the data files.
+    return RowSource(name, f"{builder.cache_dir} {split} streamed", read, "row")
+
+
+@contextmanager
+def _explain_hub_errors(data: DataConfig, split: str) -> Iterator[None]:
     try:
-        dataset = _import_datasets().load_dataset(
-            data.name, data.subset, split=split, revision=data.revision, keep_in_memory=False
-        )
+        yield
     except Exception as error:  # the Hub client, the file system and the builders raise different types
         raise UserError(
             f"Cannot load the split {split} of {data.name}. Check {data.key('name')}, {data.key('subset')}, "
             f"{data.key('split')} and the connection.\n{' '.join(str(error).split())[:400]}"
         ) from error
-    return _wrap_dataset(f"{data.name} ({split})", dataset, split)
 
 
 def _import_datasets() -> Any:
@@ -73,14 +93,13 @@ def _wrap_dataset(name: str, dataset: Any, split: str) -> RowSource:
         return _iter_rows(dataset.with_format("arrow").iter(BATCH_ROWS), len(dataset), on_progress)
 
     # The split is in the cache key because a slice such as `train[:100]` has the same files as `train`.
-    digest = digest_files(Path(file["filename"]) for file in dataset.cache_files) + split
-    return RowSource(name, digest, read, "row")
+    return RowSource(name, split, read, "row", tuple(Path(file["filename"]) for file in dataset.cache_files))
 
 
-def _iter_rows(tables: Iterable[Any], num_rows: int, on_progress: FractionCallback) -> NumberedRows:
+def _iter_rows(tables: Iterable[Any], num_rows: int | None, on_progress: FractionCallback) -> NumberedRows:
     num_read = 0
     for table in tables:
-        on_progress(num_read / max(num_rows, 1))
+        on_progress(num_read / num_rows if num_rows else 0)
         rows = _table_to_rows(table)
         yield from enumerate(rows, num_read + 1)
         num_read += len(rows)

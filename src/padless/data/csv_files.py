@@ -33,9 +33,6 @@ def read_csv(file: IO[str], suffix: str, data: DataConfig) -> NumberedRows:
         return
     header_index, delimiter = _find_header(head, "," if suffix == ".csv" else "\t", data)
     header = [cell.strip() for cell in _split_cells(head[header_index], delimiter)]
-    starts_with_header = header_index == 0 and get_known_names(data) & set(map(normalise_name, header))
-    if suffix == ".txt" and not starts_with_header and (delimiter != "\t" or len(header) < 2):
-        raise RowError(header_index + 1, "A .txt file must be a table, with a header such as `text`.")
     _check_header(header, header_index + 1)
     min_cells = max((number for number, name in enumerate(header, 1) if name), default=0)
     text_name = normalise_name(data.columns.text or "text")
@@ -70,6 +67,19 @@ def read_csv(file: IO[str], suffix: str, data: DataConfig) -> NumberedRows:
             f"just text in this file, set {data.key('quoting')}=none."
         )
         raise RowError(line, TOO_LARGE if "field limit" in str(error) else bad_quotes) from None
+
+
+def looks_like_table(head: list[str], data: DataConfig) -> bool:
+    """Return whether the first lines of a `.txt` file, some of which are not blank, are a table's.
+
+    A table has a known column name in its first line or in a tab-separated line, or is all tab-separated.
+    """
+    index, delimiter = _find_header(head, "\t", data)
+    names = {normalise_name(cell) for cell in _split_cells(head[index], delimiter) if cell.strip()}
+    has_tabs = delimiter == "\t" and len(names) > 1
+    if names & get_known_names(data):
+        return has_tabs or index == 0
+    return has_tabs and len({line.count("\t") for line in head if line.strip()}) == 1
 
 
 def _build_row(header: list[str], cells: list[str], text_columns: set[str]) -> Row:

@@ -57,16 +57,22 @@ class ExampleWriter:
     """Appends examples to the files in a folder, keeping in memory only those since the last `flush`.
 
     Set `fingerprint_records` if a loss reads other columns, such as KTO's labels. The dataset's hash then
-    covers those columns too, so that resuming a run notices a change in them.
+    covers those columns too, so that resuming a run notices a change in them. Examples after the first
+    `limit` are not stored.
     """
 
-    def __init__(self, folder: Path, fingerprint_records: bool = False) -> None:
+    def __init__(self, folder: Path, fingerprint_records: bool = False, limit: int | None = None) -> None:
         self._folder, self._fingerprint_records = folder, fingerprint_records
+        self._limit, self.num_examples = limit, 0
         self._arrays = {
             name: array(code, [0] if name.endswith("offsets") else []) for name, code in ARRAYS.items()
         }
         self._num_sequences = self._num_tokens = self._record_bytes = self._detail_bytes = 0
         self._to_json = json.JSONEncoder(default=str).encode
+
+    @property
+    def is_full(self) -> bool:
+        return self.num_examples == self._limit
 
     def add(
         self,
@@ -80,6 +86,9 @@ class ExampleWriter:
 
         The loss mask is 1 on the replies.
         """
+        if self.is_full:
+            return
+        self.num_examples += 1
         arrays = self._arrays
         for spans in sequences:
             for index, span in enumerate(spans):
@@ -174,6 +183,11 @@ class Examples:
         row = dict.fromkeys(self.metadata["row_columns"]) | values
         row = {normalise_name(key): value for key, value in row.items()} | row
         return Example(index, sequences, prompt, row, details if record else None, self._source)
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether reading stopped at a limit, so that the dataset may have more examples than these."""
+        return bool(self.metadata.get("is_partial"))
 
     @property
     def message_digests(self) -> NDArray[np.uint64]:

@@ -1,9 +1,11 @@
 """Apply `data.eval_fraction`: choose held-out rows, and keep them out of all datasets' training rows.
 
 Duplicates are either all held out or all trained on. Rows are duplicates if their messages are the same
-before any system prompt or prompt template is added.
+before any system prompt or prompt template is added. The examples that a long text was split into count as
+duplicates of each other, so they stay together too.
 """
 
+import hashlib
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,10 +28,25 @@ class SplitRequest(NamedTuple):
     fraction: float
     has_environment: bool
     key: str  # the config key that sets the fraction, for messages
+    window: int | None = None  # for a streamed dataset, held-out rows come from this many first examples
+
+    @property
+    def num_candidates(self) -> int:
+        """The number of examples, from the start, among which the held-out ones are chosen."""
+        if not self.window or len(self.examples) < self.window:
+            return len(self.examples)
+        # Leave out the text that the window ends in, which may go on for any length, unless it is most of it.
+        digests = self.examples.message_digests[: self.window]
+        end = int(np.flatnonzero(digests != digests[-1]).max(initial=-1)) + 1
+        return end if self.splits and 2 * end >= self.window else self.window
 
     @property
     def num_held_out(self) -> int:
-        return max(1, round(self.fraction * len(self.examples))) if self.fraction else 0
+        return max(1, round(self.fraction * self.num_candidates)) if self.fraction else 0
+
+    @property
+    def splits(self) -> bool:
+        return bool(self.examples.metadata.get("splits"))
 
 
 class HeldOutSplit(NamedTuple):
@@ -51,10 +68,12 @@ def hold_out(requests: dict[str, SplitRequest]) -> dict[str, HeldOutSplit]:
     keys = {name: _compute_keys(request, shared_prompts) for name, request in requests.items()}
     held_out_keys, train_keys, is_held_out = _NO_KEYS, _NO_KEYS, {}
     for name, request in requests.items():
-        is_held_out[name] = _choose_held_out(keys[name], request.num_held_out, held_out_keys, train_keys)
+        candidates = keys[name][: request.num_candidates]
+        chosen = _choose_held_out(candidates, request.num_held_out, held_out_keys, train_keys)
+        is_held_out[name] = np.pad(chosen, (0, len(keys[name]) - len(chosen)))
         held_out_keys = np.concatenate([held_out_keys, keys[name][is_held_out[name]]])
         if request.num_held_out:
-            train_keys = np.concatenate([train_keys, keys[name][~is_held_out[name]]])
+            train_keys = np.concatenate([train_keys, candidates[~chosen]])
 
     # Also compare token ids across datasets: after its prompt template, a row may equal one that another
     # dataset holds out.
@@ -70,7 +89,10 @@ def hold_out(requests: dict[str, SplitRequest]) -> dict[str, HeldOutSplit]:
         splits[name] = _apply_split(request, is_held_out[name], leaks & ~is_held_out[name])
         if request.num_held_out and (count := shares_prompt.sum()):
             splits[name].notes.append(
-                f"{count:,} rows share their prompt with many others, and are held out by their other columns"
+                "the texts are too long to hold out whole, so held-out examples are cut from trained texts"
+                if request.splits
+                else f"{count:,} rows share their prompt with many others, and are held out by their other "
+                "columns"
             )
     return splits
 
@@ -110,11 +132,17 @@ def require_training_rows(request: SplitRequest, split: HeldOutSplit) -> None:
 def _find_shared_prompts(request: SplitRequest) -> Keys:
     """Return the hashes of generic prompts: those used by so many rows that the rows cannot be duplicates.
 
-    An example is "Solve the puzzle" in every row, with the puzzle in another column.
+    An example is "Solve the puzzle" in every row, with the puzzle in another column. For split texts, return
+    those that are too long to hold out whole, and only if the others cannot fill half of the held-out set.
     """
     if not request.num_held_out:
         return _NO_KEYS
-    digests, counts = np.unique(request.examples.message_digests, return_counts=True)
+    digests, counts = np.unique(
+        request.examples.message_digests[: request.num_candidates], return_counts=True
+    )
+    if request.splits:
+        is_long = counts > 2 * request.num_held_out
+        return digests[is_long] if 2 * counts[~is_long].sum() < request.num_held_out else _NO_KEYS
     return digests[counts > max(request.num_held_out, 0 if request.has_environment else _MAX_USUAL_COPIES)]
 
 
@@ -125,7 +153,10 @@ def _compute_keys(request: SplitRequest, shared_prompts: Keys) -> Keys:
     different rows), the row's tokens or other columns are hashed in as well.
     """
     keys = request.examples.message_digests.copy()
-    for index in np.flatnonzero(np.isin(keys, shared_prompts)):
+    is_shared = np.isin(keys, shared_prompts)
+    if request.splits and is_shared.any():
+        return np.where(is_shared, request.examples.compute_token_digests(), keys)
+    for index in np.flatnonzero(is_shared):
         example = request.examples[int(index)]
         if any(len(sequence.response) for sequence in example.sequences):  # only its tokens are trained on
             task: Any = [sequence.tokens.tolist() for sequence in example.sequences]
@@ -184,8 +215,12 @@ def _apply_split(
     if request.num_held_out:
         held_out = examples.select(np.flatnonzero(is_held_out))
         held_out.dropped_lengths = held_out.dropped_lengths[:0]
-        notes.append(f"{len(held_out):,} rows held out by {request.key}")
+        if request.window:  # the same held-out rows must have the same hash, however many rows were read
+            held_out.fingerprint = hashlib.sha256(held_out.compute_token_digests().tobytes()).hexdigest()
+        noun = "examples" if request.splits else "rows"
+        notes.append(f"{len(held_out):,} {noun} held out by {request.key}")
     if leaks.any():
-        notes.append(f"{leaks.sum():,} rows are not trained on, since another source holds them out")
+        holder = "evaluation" if request.window else "another source"
+        notes.append(f"{leaks.sum():,} rows are not trained on, since {holder} holds them out")
     train = np.flatnonzero(~(is_held_out | leaks))
     return HeldOutSplit(examples if len(train) == len(examples) else examples.select(train), held_out, notes)

@@ -16,13 +16,7 @@ from padless.config.data import BUILT_IN_TASKS, as_list, reads_key
 from padless.config.sources import DataSource, errors_in_source
 from padless.data.arrow import open_hub_dataset
 from padless.data.builtin_tasks import open_task
-from padless.data.columns import (
-    LABELLED_FALSE,
-    NO_COMPLETE_REPLY,
-    find_template_columns,
-    get_configured_names,
-    get_nested_field,
-)
+from padless.data.columns import find_template_columns, get_configured_names, get_nested_field
 from padless.data.examples import ConcatExamples, Examples, ExampleWriter, ReportFn, get_or_build
 from padless.data.files import has_splits, open_files
 from padless.data.held_out import (
@@ -35,10 +29,16 @@ from padless.data.held_out import (
 )
 from padless.data.preference_pairs import NO_SHARED_PROMPT
 from padless.data.rows import RowError, RowSource
-from padless.data.tokenise import ExampleBuilder
+from padless.data.tokenise import ExampleBuilder, share_lost
 from padless.errors import UserError
+from padless.paths import digest_files
 
 _EMPTY_HELD_OUT_ROWS = 32  # for `data=env`
+MIN_EXAMPLES = 1024  # are read of any dataset, to judge its share of dropped rows and its lengths
+SMALL_BYTES = 2**20  # files that are no larger in all are read to their end, even by a short run
+
+# The numbers of a large dataset's training and held-out examples after which to stop reading.
+Limits = tuple[int | None, int | None]
 
 
 @dataclass(frozen=True)
@@ -51,9 +51,15 @@ class LoadedData:
 
 
 def load_data(
-    data: DataConfig, chat: ChatTokenizer, kind: Kind, seed: int, max_length: int, scored: bool = False
+    data: DataConfig,
+    chat: ChatTokenizer,
+    kind: Kind,
+    seed: int,
+    max_length: int,
+    scored: bool = False,
+    limits: Limits = (None, None),
 ) -> LoadedData:
-    """Tokenise a dataset, or load it from the cache. Rows over `max_length` are dropped, never truncated.
+    """Tokenise a dataset, or load it from the cache. Rows over `max_length` are never truncated.
 
     `scored` is for training a reward model: the whole dialogue is then stored as the prompt, with one pad
     token as the response. `data.eval_fraction` is applied later, by `load_mix`.
@@ -65,8 +71,14 @@ def load_data(
     is_task = data.source in BUILT_IN_TASKS
     notes: list[str] = []
 
-    def load(source: RowSource) -> Examples:
-        examples = _load_examples(source, data, chat, kind, max_length, scored)
+    def load(source: RowSource, limit: int | None) -> Examples:
+        try:
+            examples = _load_examples(
+                source, data, chat, kind, max_length, scored, None if is_task else limit
+            )
+        except UserError as error:
+            error.args = ("\n".join([str(error), *(f"{source.name}: {note}" for note in source.notes)]),)
+            raise
         if not is_task:
             notes.extend(_describe_source(source, examples))
         notes.extend(_describe_dropped(source, examples, data))
@@ -76,8 +88,8 @@ def load_data(
         return examples
 
     train_rows, eval_rows = open_task(data.source, kind, data.size, seed) if is_task else _open_sources(data)
-    train = load(train_rows) if train_rows else Examples()
-    held_out = load(eval_rows) if eval_rows else None
+    train = load(train_rows, limits[0]) if train_rows else Examples()
+    held_out = load(eval_rows, limits[1]) if eval_rows else None
     if held_out and len(train) and not is_task and (overlap := count_overlap([train], held_out)):
         notes.append(f"{overlap:,} of {len(held_out):,} held-out rows are also in the training data")
     if chat.is_plain:
@@ -96,7 +108,7 @@ def _open_sources(data: DataConfig) -> tuple[RowSource | None, RowSource | None]
     if data.eval_path:
         held_out = open_files(data.eval_path, data, data.eval_split)
     elif data.path and data.eval_split:
-        if not has_splits(data.path):
+        if not has_splits(data.path, data):
             remedy = f"Use {data.key('eval_path')}."
             raise UserError(
                 f"{data.path} has no splits for {data.key('eval_split')} to choose from. {remedy}"
@@ -106,15 +118,31 @@ def _open_sources(data: DataConfig) -> tuple[RowSource | None, RowSource | None]
 
 
 def _load_examples(
-    source: RowSource, data: DataConfig, chat: ChatTokenizer, kind: Kind, max_length: int, scored: bool
+    source: RowSource,
+    data: DataConfig,
+    chat: ChatTokenizer,
+    kind: Kind,
+    max_length: int,
+    scored: bool,
+    limit: int | None,
 ) -> Examples:
     def build(folder: Path, report: ReportFn) -> None:
-        ExampleBuilder(data, chat, kind, max_length, scored).run(source, folder, report)
+        ExampleBuilder(data, chat, kind, max_length, scored, limit).run(source, folder, report)
+
+    try:
+        stats = [(path.absolute(), path.stat()) for path in source.files]
+        if stats and sum(stat.st_size for _, stat in stats) <= SMALL_BYTES:
+            limit = None
+        # Hashing would read the files to their end. Any write changes a file's ctime.
+        stamps = [(path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stats]
+        content = [stamps, limit, data.max_dropped] if limit else digest_files(source.files)
+    except OSError as error:
+        raise UserError(f"Cannot read {error.filename}: {error.strerror}.") from error
 
     # The cache key: every setting that can change the tokenised examples.
     settings = [source.digest, chat.digest, chat.pad_id, kind, max_length, scored, data.compat_version]
     settings += [asdict(data.columns), data.ignore_columns, data.strict_columns, data.encoding, data.quoting]
-    settings += [data.system_prompt, data.prompt_template]
+    settings += [data.system_prompt, data.prompt_template, data.overlong, content]
     return Examples(get_or_build(settings, source.name, build))
 
 
@@ -140,17 +168,26 @@ def _build_empty_examples(count: int, data: DataConfig, chat: ChatTokenizer, kin
 def _describe_source(source: RowSource, examples: Examples) -> list[str]:
     metadata = examples.metadata
     columns = [key if column == key else f"{column}={key}" for column, key in metadata["columns"].items()]
-    lines = [f"{metadata['rows']:,} rows; columns {', '.join(columns)}", *metadata["notes"]]
+    lines = [f"{metadata['rows']:,} rows; columns {', '.join(columns)}", *source.notes, *metadata["notes"]]
+    if examples.is_partial:
+        lines.append(f"only the start is read, for the first {len(examples):,} examples")
     return [f"{source.name}: {line}" for line in lines]
 
 
 def _describe_dropped(source: RowSource, examples: Examples, data: DataConfig) -> list[str]:
     hints = {NO_SHARED_PROMPT: f" (is {data.key('columns.prompt')} needed?)"}
-    return [
+    lines = [
         f"{source.name}: dropped {count:,} of {examples.metadata['rows']:,} rows {reason}"
         f"{hints.get(reason, '')} (first at {source.unit} {first})"
         for reason, count, first in examples.metadata["dropped"]
     ]
+    is_trained_text = "text" in examples.metadata["columns"] and examples.metadata["kind"] == "replies"
+    if is_trained_text and (lost := examples.dropped_lengths.sum()):
+        lines.append(
+            f"{source.name}: the overlong rows hold {lost / (lost + examples.lengths.sum()):.0%} of the "
+            f"tokens. To train on them, set {data.key('overlong')}=split"
+        )
+    return lines
 
 
 def _check_dropped(source: RowSource, examples: Examples, data: DataConfig) -> None:
@@ -158,9 +195,8 @@ def _check_dropped(source: RowSource, examples: Examples, data: DataConfig) -> N
 
     Rows that are filtered out on purpose, for a false label or a truncated logged completion, do not count.
     """
-    intended = (LABELLED_FALSE, NO_COMPLETE_REPLY)
-    num_lost = sum(count for reason, count, _ in examples.metadata["dropped"] if reason not in intended)
-    share = num_lost / (num_lost + len(examples))
+    metadata = examples.metadata
+    share = share_lost(metadata["rows"], {reason: count for reason, count, _ in metadata["dropped"]})
     if share <= data.max_dropped:
         return
     remedy = "Fix them"
@@ -193,19 +229,33 @@ class DataMix:
     train: Examples | ConcatExamples  # all of `sources`
     eval: Examples | ConcatExamples | None  # all of `sets`
     notes: list[str]  # for the run's summary
-    fingerprint: str  # of the training examples, whatever the files' names and formats
+    # A hash of the training examples, whatever the files' names and formats. If there are `limits` or
+    # streamed sources, a space and the `limits` as JSON follow it.
+    fingerprint: str
+    limits: dict[str, int]  # the number of examples read, for each source that may have more
 
 
-def load_mix(sources: dict[str, DataSource], load: Callable[[DataConfig], LoadedData]) -> DataMix:
-    """Load every training and evaluation dataset by calling `load` on its config, and hold rows out."""
-    loaded = {}
+def load_mix(
+    sources: dict[str, DataSource], load: Callable[..., LoadedData], limits: dict[str, int] | None = None
+) -> DataMix:
+    """Load every training and evaluation dataset, and hold rows out.
+
+    `load` is `load_data` with all but its `data` and `limits` given. `limits` names the datasets of which
+    only that many examples are needed.
+    """
+    loaded, limits = {}, limits or {}
     for name, source in sources.items():
         with errors_in_source(source):
             data = source.data
             selects_split = source.is_eval_set and data.eval_split and as_list(data.eval_path)
-            if selects_split and not has_splits(data.eval_path):
+            if selects_split and not has_splits(data.eval_path, data):
                 raise UserError(f"{data.eval_path} has no splits for {data.key('split')} to choose from.")
-            loaded[name] = load(replace(_inherit_columns(source), eval_fraction=0.0))
+            eval_limit = None
+            if data.streaming and source.max_examples is not None:
+                eval_limit = max(source.max_examples, MIN_EXAMPLES)
+            data = replace(_inherit_columns(source), eval_fraction=0.0)
+            loaded[name] = load(data, limits=(limits.get(name), eval_limit))
+    _require_text_to_split(sources, loaded)
     splits = _split_sources(sources, loaded)
 
     train_sets: dict[str, Examples] = {}
@@ -229,21 +279,43 @@ def load_mix(sources: dict[str, DataSource], load: Callable[[DataConfig], Loaded
         fingerprint = fingerprints.get("", "")
     else:
         fingerprint = hashlib.sha256(json.dumps(fingerprints).encode()).hexdigest()
-    return DataMix(
-        train_sets, eval_sets, _concatenate(train_sets), _concatenate(eval_sets) or None, notes, fingerprint
-    )
+    limits = {name: limit for name, limit in limits.items() if loaded[name].train.is_partial}
+    if windows := {name: window for name in train_sets if (window := sources[name].data.window)}:
+        fingerprint = hashlib.sha256(json.dumps([fingerprint, windows]).encode()).hexdigest()
+    if limits or windows:
+        fingerprint += f" {json.dumps(limits)}"
+    train_all, eval_all = _concatenate(train_sets), _concatenate(eval_sets) or None
+    return DataMix(train_sets, eval_sets, train_all, eval_all, notes, fingerprint, limits)
+
+
+def _require_text_to_split(sources: dict[str, DataSource], loaded: dict[str, LoadedData]) -> None:
+    """Raise if `overlong=split` has no effect, because no dataset that has the setting is raw text."""
+    asking = [name for name, source in sources.items() if source.data.overlong == "split"]
+    datasets = [
+        examples for name in asking for examples in (loaded[name].train, loaded[name].eval) if examples
+    ]
+    if asking and not any(examples.metadata.get("splits") for examples in datasets):
+        raise UserError(
+            f"{sources[asking[0]].data.key('overlong')}=split is for SFT on raw text, from .txt files or a "
+            "`text` column. A prompt or a conversation cannot be split."
+        )
 
 
 def _split_sources(sources: dict[str, DataSource], loaded: dict[str, LoadedData]) -> dict[str, HeldOutSplit]:
     """Apply `eval_fraction` to the file and Hub training datasets, all at once since they may share rows."""
     requests = {
         name: SplitRequest(
-            loaded[name].train, source.data.eval_fraction, source.env.active, source.data.key("eval_fraction")
+            loaded[name].train,
+            source.data.eval_fraction,
+            source.env.active,
+            source.data.key("eval_fraction"),
+            source.data.window,
         )
         for name, source in sources.items()
         if not source.is_eval_set and reads_key(source.data.source, "split")
     }
-    if any(source.data.compat_version == 1 for source in sources.values()):
+    needs_groups = any(request.window or request.splits for request in requests.values())
+    if any(source.data.compat_version == 1 for source in sources.values()) and not needs_groups:
         splits = {name: hold_out_by_tokens(request) for name, request in requests.items()}
     else:
         splits = hold_out(requests)

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import IO, Any
 
 from padless.chat.fields import VerbatimFloat
@@ -37,9 +38,11 @@ class RowSource:
     """A dataset whose raw rows can be read repeatedly: local files, a Hub split or generated toy data."""
 
     name: str
-    digest: str  # a hash of the content, for the tokenisation cache's key
+    digest: str  # with the content of `files`, identifies the rows in the tokenisation cache's key
     reader: Callable[[FractionCallback], NumberedRows]
     unit: str = "line"  # what the row numbers count
+    files: tuple[Path, ...] = ()  # the local files that hold the rows
+    notes: tuple[str, ...] = ()  # for the run's summary
 
     def read(self, on_progress: FractionCallback = lambda fraction: None) -> NumberedRows:
         return self.reader(on_progress)

@@ -55,13 +55,24 @@ class BatchSampler:
 
 
 class ShuffledSampler(BatchSampler):
-    """Batches examples in a new random order every epoch."""
+    """Batches examples in a new random order every epoch, within consecutive windows if `window` is set."""
+
+    def __init__(self, lengths: ArrayLike, batch_size: int, seed: int, window: int | None) -> None:
+        super().__init__(lengths, batch_size, seed)
+        self.window = window
 
     def __str__(self) -> str:
-        return f"shuffled (seed {self.seed})"
+        return f"shuffled (seed {self.seed}{f', {self.window:,} at a time' if self.window else ''})"
 
     def draw_batches(self, rng: np.random.Generator) -> list[Indices]:
-        return self._split_into_batches(rng.permutation(len(self.lengths)))
+        return self._split_into_batches(_shuffle(len(self.lengths), self.window, rng))
+
+
+def _shuffle(size: int, window: int | None, rng: np.random.Generator) -> Indices:
+    """Permute `range(size)` within each window. A full window's order does not depend on `size`."""
+    if not window:
+        return rng.permutation(size)
+    return np.concatenate([n + rng.permutation(min(window, size - n)) for n in range(0, size, window)])
 
 
 class BucketedSampler(BatchSampler):
@@ -87,13 +98,15 @@ class BucketedSampler(BatchSampler):
         return [batches[number] for number in rng.permutation(len(batches))]
 
 
-def make_sampler(cfg: SamplerConfig, lengths: ArrayLike, batch_size: int) -> BatchSampler:
+def make_sampler(
+    cfg: SamplerConfig, lengths: ArrayLike, batch_size: int, window: int | None = None
+) -> BatchSampler:
     """Build the sampler that `cfg.name` selects, for a single dataset with these example lengths."""
     validate(cfg, "sampler.")
     if cfg.name == "bucketed":
         return BucketedSampler(lengths, batch_size, cfg.seed, cfg.num_buckets)
     if cfg.name == "shuffled":
-        return ShuffledSampler(lengths, batch_size, cfg.seed)
+        return ShuffledSampler(lengths, batch_size, cfg.seed, window)
     return BatchSampler(lengths, batch_size, cfg.seed)
 
 
@@ -120,9 +133,10 @@ class MixSampler(BatchSampler):
         lengths: dict[str, NDArray[np.int64]],
         weights: dict[str, float | None],
         batch_size: int,
+        windows: dict[str, int | None] | None = None,
     ) -> None:
         super().__init__(np.concatenate(list(lengths.values())), batch_size, cfg.seed)
-        self._cfg = cfg
+        self._cfg, self._windows = cfg, windows or {}
         self._sources: list[_WeightedSource] = []
         weigh_by_size = not any(weights[name] for name in lengths)
         start = 0
@@ -185,9 +199,9 @@ class MixSampler(BatchSampler):
         if self._cfg.name == "sequential" or not len(draw_numbers):
             return draw_numbers % source.size
         first_pass, last_pass = draw_numbers[[0, -1]] // source.size
-        salt = zlib.crc32(source.name.encode())
+        salt, window = zlib.crc32(source.name.encode()), self._windows.get(source.name)
         permutations = [
-            np.random.default_rng([self.seed, salt, number]).permutation(source.size)
+            _shuffle(source.size, window, np.random.default_rng([self.seed, salt, number]))
             for number in range(first_pass, last_pass + 1)
         ]
         return np.concatenate(permutations)[draw_numbers - first_pass * source.size]

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,8 +13,9 @@ from padless.chat.loss_mask import LossMaskSplitter, TextSpans
 from padless.chat.messages import MEDIA_NAMES, Dialogue, Message, UnusableRow, one_turn
 from padless.chat.tokenizer import ChatTokenizer
 from padless.config import DataConfig
-from padless.data.columns import ColumnMap, ColumnMapper, read_label
+from padless.data.columns import LABELLED_FALSE, NO_COMPLETE_REPLY, ColumnMap, ColumnMapper, read_label
 from padless.data.dialogues import DialogueReader
+from padless.data.documents import TextBlock, TextCutter
 from padless.data.examples import ExampleWriter, Record, ReportFn
 from padless.data.generated import GeneratedRowReader, is_generated
 from padless.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, NumberedRows, Row, RowError, RowNumber, RowSource
@@ -25,6 +26,7 @@ CHUNK_CHARACTERS = 200_000  # the amount of text that is tokenised in one batch
 REWARD_ARGUMENTS = frozenset(
     {"prompt", "completion", "completion_ids", "truncated", "prompts", "completions"}
 )
+_WORD = "a"  # stands in for the word before a block of a document, while that block is tokenised
 _DIALOGUE_FIELDS = ("prompt", "tools", "raw", "template_kwargs", "continues")  # of `Example.dialogue`
 _TOKENISED_COLUMNS = ("prompt", "messages", "text", "completion", "answer", "chosen", "rejected")
 # How pandas, R and Excel write an empty cell. `envs/environments.py` has a slightly different list for the
@@ -41,14 +43,34 @@ class _RenderedRow(NamedTuple):
     dialogue: dict[str, Any] | None
     message_digest: int
     generated: Row | None  # the row itself, if `padless generate` wrote it
+    splits: bool = False  # it is raw text that is cut into several examples if it is too long
+    is_first: bool = True  # these two are false for the inner blocks of a long `.txt` document
+    is_last: bool = True
+
+
+def share_lost(num_rows: int, dropped: Mapping[str, int]) -> float:
+    """Return the share of rows that were dropped, leaving aside those that are filtered out on purpose."""
+    num_filtered = dropped.get(LABELLED_FALSE, 0) + dropped.get(NO_COMPLETE_REPLY, 0)
+    return (sum(dropped.values()) - num_filtered) / max(num_rows - num_filtered, 1)
 
 
 class ExampleBuilder:
-    """Tokenises one dataset into a folder of examples. Unusable and overlong rows are dropped and counted."""
+    """Tokenises one dataset into a folder of examples. Unusable and overlong rows are dropped and counted.
+
+    Overlong raw text is split instead, if `data.overlong` says so. With a `limit`, reading stops once that
+    many examples are stored.
+    """
 
     def __init__(
-        self, data: DataConfig, chat: ChatTokenizer, kind: Kind, max_length: int, scored: bool = False
+        self,
+        data: DataConfig,
+        chat: ChatTokenizer,
+        kind: Kind,
+        max_length: int,
+        scored: bool = False,
+        limit: int | None = None,
     ) -> None:
+        self.limit = limit
         self.data = data
         self.chat = chat
         self.scored = scored
@@ -60,30 +82,45 @@ class ExampleBuilder:
         self._generated = GeneratedRowReader(data, chat, self._splitter)
         self._dropped: Counter[str] = Counter()  # by reason
         self._first_dropped: dict[str, RowNumber] = {}
-        self._num_rows = 0
+        self._num_rows = self._num_split = 0
+        self._splits = False
+        self._cutter = TextCutter([], max_length)  # of the raw text that is being written
 
     def run(self, source: RowSource, folder: Path, report: ReportFn) -> None:
-        """Tokenise the dataset into `folder`, calling `report(fraction read, "N rows")` after each chunk."""
-        fraction_read = 0.0
+        """Tokenise the dataset into `folder`, calling `report(fraction done, "N rows")` after each chunk."""
+        fraction_read, limit = 0.0, self.limit
 
         def on_progress(fraction: float) -> None:
             nonlocal fraction_read
             fraction_read = fraction
 
-        writer = ExampleWriter(folder, fingerprint_records=self.scored or self.kind == "labelled")
+        writer = ExampleWriter(folder, self.scored or self.kind == "labelled", limit)
+        is_partial = False
         try:
             for chunk in self._render_chunks(source.read(on_progress)):
                 self._write(chunk, writer)
                 writer.flush()
-                report(fraction_read, f"{self._num_rows:,} rows")
+                fraction = max(fraction_read, writer.num_examples / limit) if limit else fraction_read
+                report(fraction, f"{self._num_rows:,} rows")
+                loses_too_many = share_lost(self._num_rows, self._dropped) > self.data.max_dropped
+                if limit and (writer.is_full or (loses_too_many and self._num_rows >= limit)):
+                    is_partial = True
+                    break
         except RowError as error:
             raise source.locate(error) from error
         if not self._num_rows:
             raise UserError(f"{source.name} has no rows.")
-        self._reader.mapper.check_all_found()
+        if not is_partial:
+            self._reader.mapper.check_all_found()
+        notes = [*self._records.notes(self._num_rows), *self._reader.notes(), *self._splitter.notes()]
+        if self._num_split:
+            notes.append(f"{self._num_split:,} texts are split into examples of {self.max_length:,} tokens")
         writer.finish(
             rows=self._num_rows,
-            notes=[*self._records.notes(self._num_rows), *self._reader.notes(), *self._splitter.notes()],
+            kind=self.kind,
+            is_partial=is_partial,
+            splits=self._splits,
+            notes=notes,
             columns=self._reader.mapper.mapped or {"messages": "messages"},  # as in generated rows
             row_columns=list(self._records.row_columns),
             dropped=[(reason, count, self._first_dropped[reason]) for reason, count in self._dropped.items()],
@@ -96,20 +133,13 @@ class ExampleBuilder:
     def _render_chunks(self, rows: NumberedRows) -> Iterator[list[_RenderedRow]]:
         """Apply the chat template to the rows, and yield them in chunks of about `CHUNK_CHARACTERS`."""
         chunk: list[_RenderedRow] = []
-        num_chars = 0
+        num_chars, rendered = 0, None
         for number, row in rows:
-            self._num_rows += 1
-            generated = row if self.kind == "replies" and not self.scored and is_generated(row) else None
             try:
-                if generated:
-                    dialogue, sequences = self._generated.read(row)
-                    record = self._records.build_generated(dialogue, row)
+                if isinstance(row, TextBlock):
+                    rendered = self._render_block(number, row, rendered)
                 else:
-                    dialogue = self._reader.read(row)
-                    if self.kind == "prompts" and self._is_preformatted(dialogue, row):
-                        dialogue.raw = True
-                    sequences = self._splitter.split(dialogue)
-                    record = self._records.build(dialogue, row)
+                    rendered = self._render(number, row)
             except UnusableRow as reason:
                 self._drop(number, str(reason))
                 continue
@@ -120,16 +150,48 @@ class ExampleBuilder:
                 raise RowError(number, error) from error
             except RecursionError:
                 raise RowError(number, "The row is nested too deeply.") from None
-            sizes = [sum(map(len, spans)) for spans in sequences]
+            sizes = [sum(map(len, spans)) for spans in rendered.sequences]
             if max(sizes) > MAX_ROW_CHARACTERS:
                 raise RowError(number, TOO_LARGE)
-            serialised = _serialise_dialogue(dialogue) if self.kind == "prompts" else None
-            chunk.append(_RenderedRow(number, sequences, record, serialised, dialogue.digest, generated))
+            chunk.append(rendered)
             num_chars += sum(sizes)
             if num_chars > CHUNK_CHARACTERS:
                 yield chunk
                 chunk, num_chars = [], 0
         yield chunk
+
+    def _render(self, number: RowNumber, row: Row) -> _RenderedRow:
+        self._num_rows += 1
+        generated = row if self.kind == "replies" and not self.scored and is_generated(row) else None
+        if generated:
+            dialogue, sequences = self._generated.read(row)
+            record = self._records.build_generated(dialogue, row)
+        else:
+            dialogue = self._reader.read(row)
+            if self.kind == "prompts" and self._is_preformatted(dialogue, row):
+                dialogue.raw = True
+            sequences = self._splitter.split(dialogue)
+            record = self._records.build(dialogue, row)
+        serialised = _serialise_dialogue(dialogue) if self.kind == "prompts" else None
+        is_text = self.kind == "replies" and not generated and "text" in self._reader.mapper.mapped
+        splits = is_text and self.data.overlong == "split"
+        return _RenderedRow(number, sequences, record, serialised, dialogue.digest, generated, splits)
+
+    def _render_block(self, number: RowNumber, block: TextBlock, before: _RenderedRow | None) -> _RenderedRow:
+        """Render a block of a `.txt` document, which continues `before` unless that ended its row."""
+        if self.kind != "replies":
+            raise UserError(
+                "This file has no header, so it is a document of raw text, which only SFT can train on. For "
+                "one prompt on each line, put a first line `prompt` above them."
+            )
+        text = self._splitter.add_eos(block["text"]) if block.is_last else block["text"]
+        if before and not before.is_last:
+            return before._replace(sequences=[["", text]], is_first=False, is_last=block.is_last)
+        return self._render(number, block)._replace(
+            sequences=[[self.chat.bos, text.removeprefix(self.chat.bos)]],
+            splits=self.data.overlong != "drop",
+            is_last=block.is_last,
+        )
 
     def _is_preformatted(self, dialogue: Dialogue, row: Row) -> bool:
         """Return whether a prompt from the `text` column is already chat-formatted, so needs no template.
@@ -144,10 +206,10 @@ class ExampleBuilder:
         """Tokenise a chunk in one batch, and store the rows that fit `max_length`."""
         # SentencePiece adds a space at the start of a text. So prepend a token to every piece of a sequence
         # but the first, and strip its id afterwards.
-        leads = (self.chat.end_of_turn, self.chat.anchor)  # before context, and before a target
-        lead_lengths = [len(ids) for ids in self.chat.encode(list(leads))]
+        leads = ["", self.chat.end_of_turn, self.chat.anchor, _WORD]
+        lead_lengths = dict(zip(leads, map(len, self.chat.encode(leads))))
         texts = [
-            leads[index % 2] + span if index else span
+            self._get_lead(row, index) + span
             for row in chunk
             for spans in row.sequences
             for index, span in enumerate(spans)
@@ -155,9 +217,12 @@ class ExampleBuilder:
         encoded = iter(self._encode(texts, chunk))
         for row in chunk:
             sequences = [
-                [next(encoded)[lead_lengths[index % 2] if index else 0 :] for index in range(len(spans))]
+                [next(encoded)[lead_lengths[self._get_lead(row, index)] :] for index in range(len(spans))]
                 for spans in row.sequences
             ]
+            if row.splits or not (row.is_first and row.is_last):
+                self._write_text(row, sequences[0], writer)
+                continue
             if row.generated and (
                 problem := self._generated.why_other_prompt(row.generated, sequences[0][0])
             ):
@@ -173,12 +238,38 @@ class ExampleBuilder:
                     spans[0], spans[1] = spans[1][:1], spans[1][1:]
             length = max(sum(map(len, spans)) for spans in sequences)
             if length > self.max_length:
-                self._drop(row.number, f"over the max_length of {self.max_length:,} tokens")
-                writer.add_dropped(length)
+                self._drop_overlong(row, length, writer)
             elif not all(spans[0] for spans in sequences):
                 self._drop(row.number, "with no prompt")
             else:
                 writer.add(sequences, length, row.record, row.dialogue, row.message_digest)
+
+    def _get_lead(self, row: _RenderedRow, index: int) -> str:
+        """Return the text to put before span `index` of the row's sequences while it is tokenised."""
+        if index % 2 == 0:
+            return self.chat.end_of_turn if index else ""
+        return _WORD if not row.is_first and row.sequences[0][1].startswith(" ") else self.chat.anchor
+
+    def _write_text(self, row: _RenderedRow, spans: list[list[int]], writer: ExampleWriter) -> None:
+        """Store the examples that a block of raw text completes. `spans` has its BOS, and its other ids."""
+        if row.is_first:
+            self._cutter = TextCutter(spans[0], self.max_length)
+        self._splits |= row.splits
+        examples = self._cutter.add(spans[1])
+        is_overlong = self._cutter.length > self.max_length
+        if is_overlong and not row.splits:
+            if row.is_last:
+                self._drop_overlong(row, self._cutter.length, writer)
+            return
+        if row.is_last:
+            examples.append(self._cutter.last_example())
+            self._num_split += is_overlong
+        for example in examples:
+            writer.add([example], sum(map(len, example)), row.record, None, row.message_digest)
+
+    def _drop_overlong(self, row: _RenderedRow, length: int, writer: ExampleWriter) -> None:
+        self._drop(row.number, f"over the max_length of {self.max_length:,} tokens")
+        writer.add_dropped(length)
 
     def _encode(self, texts: list[str], chunk: list[_RenderedRow]) -> list[list[int]]:
         """Tokenise a chunk's texts. If the tokenizer rejects a lone surrogate, name the row that has it."""

@@ -10,6 +10,7 @@ from rich.text import Text
 
 from padless.batch import Batch, Example, Sequence
 from padless.config import SamplerConfig
+from padless.data.loader import build_sampler
 from padless.data.samplers import BatchSampler
 from padless.errors import UserError
 from padless.layout.microbatch import DENSE_LAYOUTS, LAYOUTS
@@ -22,7 +23,7 @@ from padless.model.loading import PRECISIONS, compute_dtype
 from padless.model.memory_estimate import GIB
 from padless.parallel.ranks import Ranks
 from padless.report.layout_picture import build_layout_picture
-from padless.run.job import Job, build_sampler
+from padless.run.job import Job
 from padless.run.summary import describe_sampler, describe_sources
 from padless.terminal import console, printable
 

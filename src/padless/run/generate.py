@@ -107,9 +107,10 @@ class SampleWriter:
         earlier, num_rows = self._earlier, len(self._select_rows(job))
         # Another max_rows keeps the first rows in place, but in a mix it moves those of later datasets.
         has_same_start = len(job.data.sources) == 1 and earlier.rows <= num_rows
-        problems = _find_changes(
-            self._cfg, self._invocation, earlier.identity, self._identity, has_same_start
-        )
+        old = dict(earlier.identity)
+        if job.loader.has_fingerprint(old["fingerprint"]):  # a stream is read as far as max_rows needs
+            old["fingerprint"] = job.data.fingerprint
+        problems = _find_changes(self._cfg, self._invocation, old, self._identity, has_same_start)
         if problems:
             advice = "Repeat the earlier command, choose another output, or delete the file to start again."
             if self._invocation.sweep:

@@ -15,12 +15,13 @@ import torch
 
 from padless.batch import Batch, Example
 from padless.chat.tokenizer import ChatTokenizer, describe_vocab_mismatch, load_chat_tokenizer, load_tokenizer
-from padless.config import DataConfig, GenerateConfig, ModelConfig, RunConfig, SamplerConfig
+from padless.config import DataConfig, GenerateConfig, ModelConfig, RunConfig
 from padless.config.defaults import fit_defaults
 from padless.config.sources import DataSource
 from padless.data.examples import Examples
-from padless.data.load import DataMix, LoadedData, load_data, load_mix
-from padless.data.samplers import BatchSampler, MixSampler, make_sampler
+from padless.data.load import DataMix, Limits, LoadedData, load_data
+from padless.data.loader import DataLoader
+from padless.data.samplers import BatchSampler, MixSampler
 from padless.errors import UserError
 from padless.layout.microbatch import DENSE_LAYOUTS
 from padless.layout.plan import Planner
@@ -55,10 +56,18 @@ class Job:
     spec: RecipeSpec
     model_config: Any  # transformers' config of the model
     chat: ChatTokenizer
-    data: DataMix
-    sampler: BatchSampler
+    loader: DataLoader
     routers: RouterSpec | None  # None unless the run has a load-balancing loss
     model_identity: ModelIdentity | None = None  # set once the weights have been fetched and digested
+
+    @property
+    def data(self) -> DataMix:
+        """The tokenised data: for a short run on a large dataset, the part that has been read so far."""
+        return self.loader.mix
+
+    @property
+    def sampler(self) -> BatchSampler:
+        return self.loader.sampler(self.cfg.train.batch_size)
 
     @property
     def data_sources(self) -> dict[str, DataSource]:
@@ -142,7 +151,7 @@ class Job:
 
     def batch_examples(self, batch_index: int) -> list[Example]:
         """Return the examples of the sampler's batch with that index, counted from 0 across epochs."""
-        return [self.data.train[index] for index in self.sampler.batch(batch_index)]
+        return self.loader.batch(batch_index, self.cfg.train.batch_size)
 
     def split_into_updates(self, batch: Batch, step: int) -> list[list[int]]:
         """Return the batch's row indices for each optimizer update in a step, in a seeded random order.
@@ -277,14 +286,14 @@ def prepare_job(cfg: RunConfig, spec: RecipeSpec) -> Job:
         )
     routers = RouterSpec.from_config(cfg.model, model_config, use_config_default=not spec.has_rollouts)
 
-    def load(data: DataConfig) -> LoadedData:
-        return load_data(data, chat, spec.kind, cfg.seed, max_length - max_new_tokens, not spec.can_generate)
+    def load(data: DataConfig, limits: Limits) -> LoadedData:
+        room, scored = max_length - max_new_tokens, not spec.can_generate
+        return load_data(data, chat, spec.kind, cfg.seed, room, scored, limits)
 
-    data = load_mix(cfg.data_sources, load)
-    if not (len(data.train) or cfg.eval_only):
+    loader = DataLoader(cfg, load)
+    if not (len(loader.mix.train) or cfg.eval_only):
         raise UserError("There is nothing to train on. Give data.path, or pass eval_only=true.")
-    sampler = build_sampler(cfg.sampler, cfg.data_sources, data, cfg.train.batch_size)
-    job = Job(cfg, spec, model_config, chat, data, sampler, routers)
+    job = Job(cfg, spec, model_config, chat, loader, routers)
 
     # Raise instead of dropping long prompts, so that eval.max_new_tokens never changes which rows are used.
     if (excess := job.longest_sequence - job.max_length) > 0:
@@ -314,28 +323,13 @@ def max_generation_length(cfg: RunConfig, model_config: Any) -> int:
     return min(wanted, context_length(model_config) or wanted)
 
 
-def build_sampler(
-    cfg: SamplerConfig, sources: dict[str, DataSource], data: DataMix, batch_size: int
-) -> BatchSampler:
-    """Return the batch sampler that `cfg` names. With several datasets, it mixes them by their weights."""
-    if "" in sources or not data.sources:
-        return make_sampler(cfg, data.train.lengths, batch_size)
-    lengths = {name: examples.lengths for name, examples in data.sources.items()}
-    return MixSampler(cfg, lengths, {name: sources[name].weight for name in lengths}, batch_size)
-
-
 def fit_defaults_to_data(job: Job, invocation: Invocation) -> Job:
-    """Adapt config defaults, such as the batch size, to the loaded data, and return the job.
-
-    If the batch size has changed, the returned job has a new batch sampler.
-    """
-    cfg, batch_size = job.cfg, job.cfg.train.batch_size
+    """Adapt config defaults, such as the batch size, to the loaded data, and return the job."""
+    cfg = job.cfg
     num_rows = None if cfg.eval_only else job.sampler.size
     count_labels = partial(_label_frequencies, job) if job.spec.kind == "labelled" else None
     job.data.notes.extend(fit_defaults(cfg, invocation.config, invocation.unset_keys, num_rows, count_labels))
-    if cfg.train.batch_size == batch_size:
-        return job
-    return replace(job, sampler=build_sampler(cfg.sampler, job.data_sources, job.data, cfg.train.batch_size))
+    return job
 
 
 def _label_frequencies(job: Job) -> tuple[float, float]:

@@ -144,6 +144,7 @@ class TrainingLoop:
         if not self.state.step:
             return
         stored = self._identity | {"wandb_id": self._wandb_id, "progress": vars(self.state)}
+        stored["fingerprint"] = self.job.data.fingerprint  # more may have been read since the start
         manager = checkpoints or self.checkpoints
         manager.save(self.state.step, stored, self.models.tensors(), self._exporter.write_model_files)
         if self.cfg.checkpoint.best and not checkpoints:

@@ -141,11 +141,12 @@ def validate_resume_or_branch(
     if jump := state.describe_lr_jump(job):
         notes["learning rate"] = jump
     if origin.is_branch:
-        differences = _validate_branch(origin.state, identity, changes)
+        is_same_data = job.loader.has_fingerprint(origin.state["fingerprint"])
+        differences = _validate_branch(origin.state, identity, changes, is_same_data)
         notes["branch"] = "\n".join([f"from {origin.checkpoint}", *differences])
-        state.start_branch(job, origin.state)
+        state.start_branch(job, origin.state, is_same_data)
     elif origin.state:
-        _validate_resume(job.cfg, invocation, identity, changes, metadata)
+        _validate_resume(job, invocation, identity, changes, metadata)
         notes["resumed"] = f"after step {state.step}"
     if state.step > state.last_step(job):
         raise UserError(
@@ -182,14 +183,14 @@ def find_config_changes(cfg: RunConfig, invocation: Invocation) -> Changes:
 
 
 def _validate_resume(
-    cfg: RunConfig, invocation: Invocation, new: dict[str, Any], changes: Changes, metadata: dict[str, Any]
+    job: Job, invocation: Invocation, new: dict[str, Any], changes: Changes, metadata: dict[str, Any]
 ) -> None:
     """Raise if the config, data or code has changed in a way that would alter what the run trains on.
 
     `metadata` is the run's `run.json`. It may be newer than the checkpoint, and then records changes that an
     earlier resume accepted.
     """
-    old = invocation.origin.state
+    cfg, old = job.cfg, invocation.origin.state
     if old["recipe"] != new["recipe"]:
         raise UserError(f"Cannot resume: the run was made by {old['recipe']}, not {new['recipe']}.")
     old_digests = metadata["sources"] or old["sources"]  # empty in the earliest checkpoints
@@ -210,8 +211,8 @@ def _validate_resume(
         checkpoint = invocation.origin.checkpoint or "<checkpoint>"
         remedies.add(f"checkpoint.branch={checkpoint} in place of checkpoint.resume and any hydra.run.dir")
 
-    is_same_data = new["fingerprint"] in (old.get("fingerprint"), metadata.get("fingerprint"))
-    if not (is_same_data or cfg.checkpoint.accept_new_data):
+    fingerprints = filter(None, (old.get("fingerprint"), metadata.get("fingerprint")))
+    if not (cfg.checkpoint.accept_new_data or any(map(job.loader.has_fingerprint, fingerprints))):
         data_changes = [change for key, change in changes.items() if policies[key] is Resume.SAME_DATA]
         cause = "" if data_changes else " (its file has changed, or this release tokenises it otherwise)"
         problems += [f"the training data differs{cause}", *data_changes]
@@ -255,7 +256,9 @@ def find_code_changes(
     return changes
 
 
-def _validate_branch(old: dict[str, Any], new: dict[str, Any], changes: Changes) -> list[str]:
+def _validate_branch(
+    old: dict[str, Any], new: dict[str, Any], changes: Changes, is_same_data: bool
+) -> list[str]:
     """Check a new run against the checkpoint that it starts from, and return the differences between them.
 
     Raise if the checkpoint's weights would not fit the new run, as with another model or LoRA rank.
@@ -273,7 +276,7 @@ def _validate_branch(old: dict[str, Any], new: dict[str, Any], changes: Changes)
         )
 
     differences = [change for key, change in changes.items() if not key.startswith("checkpoint.")]
-    if old["fingerprint"] != new["fingerprint"]:
+    if not is_same_data:
         differences.append("the training data differs")
     if old["sources"]:
         for name in sorted(new["sources"].keys() - {"model"}):

@@ -14,6 +14,7 @@ from padless.batch import Completion, Example
 from padless.chat.fields import normalise_name
 from padless.chat.transcript import TranscriptFactory
 from padless.config.sources import DataSource, errors_in_source
+from padless.data.examples import Examples
 from padless.data.files import has_csv_files
 from padless.envs.environments import EnvironmentFailed, Environments
 from padless.envs.run_context import RunContext
@@ -49,14 +50,17 @@ class RewardsAndEnv:
         self._resources.callback(self._scoring_thread.shutdown, cancel_futures=True)
         self._broken_tools = BrokenToolDetector(source.env.key("max_failing_steps"))
 
-        train_split, eval_split = job.data.sources.get(source.name), job.data.sets.get(source.name)
-        self._splits = [split for split in (train_split, eval_split) if split]
         self._max_prompt_length = job.train_max_length - job.max_new_tokens
         max_dropped, key = source.data.max_dropped, source.data.key("max_dropped")
         self._dropped_in_training, self._dropped_in_evaluation = (
             DroppedTaskCounter(len(examples or ()), max_dropped, self._max_prompt_length, key)
-            for examples in (train_split, job.eval_sets.get(source.name))
+            for examples in (job.data.sources.get(source.name), job.eval_sets.get(source.name))
         )
+
+    @property
+    def _splits(self) -> list[Examples]:
+        data, name = self.job.data, self.source.name
+        return [split for split in (data.sources.get(name), data.sets.get(name)) if split]
 
     @cached_property
     def rewards(self) -> Rewards:
@@ -183,7 +187,7 @@ class RewardsAndEnv:
         runs_user_code = source.reward.functions or source.env.active
         columns = self._find_columns() if runs_user_code else ()
         steps_per_epoch = len(job.sampler) if job.num_steps else 1
-        is_csv = any(has_csv_files(path) for path in (source.data.path, source.data.eval_path) if path)
+        is_csv = any(has_csv_files(path, source.data) for path in (source.data.path, source.data.eval_path))
         return RunContext(
             job.chat,
             columns,

@@ -52,7 +52,7 @@ class TrainState:
         next_lr = base_lr * self.lr_multiplier(job, self.step + 1)
         return f"jumps from {last_lr:.2g} to {next_lr:.2g}, on a schedule of {self.last_step(job):,} steps"
 
-    def start_branch(self, job: Job, checkpoint_state: dict[str, Any]) -> None:
+    def start_branch(self, job: Job, checkpoint_state: dict[str, Any], is_same_data: bool) -> None:
         """Adapt the state loaded from another run's checkpoint to this run's data and batch size.
 
         On the same data the sampler continues where it was. On other data it starts from the beginning.
@@ -60,10 +60,11 @@ class TrainState:
         old_batch_size = checkpoint_state["config"]["train"]["batch_size"]
 
         def convert(old_batches: int) -> int:
-            if checkpoint_state["fingerprint"] != job.data.fingerprint:
+            if not is_same_data:
                 return 0
             if not isinstance(old_batch_size, int):  # it is stored as `${oc.env:...}`
                 return old_batches
+            job.loader.read_for((old_batches + 1) * old_batch_size)  # to see whether an epoch has ended
             epoch, batch = divmod(old_batches, math.ceil(job.sampler.size / old_batch_size))
             return epoch * len(job.sampler) + batch * old_batch_size // job.cfg.train.batch_size
 
