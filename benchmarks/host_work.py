@@ -255,7 +255,7 @@ def measure(recipe: str, episodes: int, tokens: int, model: str, folder: Path) -
         ),
         rollout=lambda step: generator.generate(step.examples, step.key),
         reward=reward,
-        steps=lambda: [Step(job, 1, 0)],
+        steps=lambda: [Step(job, 1, 0, ranks)],
         last_step=1,
     )
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak resident size

@@ -17,6 +17,10 @@ class NoSignal(UserError):
     """Many RL steps in a row gave the policy no gradient, for example because all rewards were equal."""
 
 
+class InvalidRunState(UserError):
+    """The recipe has put something in `run.state` that a resumed run would not get back."""
+
+
 class LogWriteError(UserError):
     """One of a run's logs could not be written, as on a full disk."""
 

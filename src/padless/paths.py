@@ -52,14 +52,14 @@ def digest_files(paths: Iterable[Path]) -> str:
     return digest.hexdigest()
 
 
-def write_atomically(path: Path, text: str) -> None:
-    """Replace a text file by one rename, so that a crash leaves either the old or the new content."""
+def write_atomically(path: Path, content: str | bytes) -> None:
+    """Replace a file by one rename, so that a crash leaves either the old or the new content."""
     draft = _draft_path(path)
     try:
-        with draft.open("w", encoding="utf-8") as file:
+        with draft.open("wb") as file:
             if path.exists():
                 shutil.copymode(path, draft)  # a private file stays private
-            file.write(text)
+            file.write(content.encode() if isinstance(content, str) else content)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)

@@ -34,11 +34,13 @@ def upgrade_state(state: Json, checkpoint: Path) -> Json:
 
 
 def upgrade_progress(progress: Json) -> Json:
-    """Return the `progress` entry of a `state.json`, with a default for its `evaluation` field.
+    """Return the `progress` entry of a `state.json`, with defaults for the fields that it may lack.
 
-    That field is a hash of the evaluation settings, which early releases did not store.
+    Early releases stored no hash of the evaluation settings, and no evaluation from an earlier step.
     """
-    return {"evaluation": ""} | progress
+    held_out = {name: value for name, value in progress["metrics"].items() if name.startswith("eval/")}
+    scheduled = {"step": progress.get("step", 0)} | held_out if held_out else {}
+    return {"evaluation": "", "scheduled_evaluation": scheduled} | progress
 
 
 def upgrade_export_config(config: Json) -> tuple[Json, Json]:

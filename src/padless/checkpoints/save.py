@@ -3,6 +3,7 @@
 A checkpoint is the folder `checkpoints/step_N/`, which appears by one rename and holds:
 
     state.json     the run's config and progress, and the checksums of the other files
+    run_state_*    the tensors of the recipe's `run.state`, if it has any
     tensors/       trained weights and optimizer state, in torch.distributed.checkpoint's format
     model_files/   configs and tokenizer files, which an export needs beside the trained weights
 """
@@ -10,7 +11,7 @@ A checkpoint is the folder `checkpoints/step_N/`, which appears by one rename an
 import math
 import shlex
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -32,12 +33,14 @@ from padless.checkpoints.load import (
     latest_checkpoint,
     list_checkpoints,
     parse_state,
+    read_index,
     report_as_damage,
     require_intact,
     serialize_state,
 )
 from padless.checkpoints.migrate import upgrade_progress
 from padless.checkpoints.model_files import ModelFiles
+from padless.checkpoints.run_state import TENSOR_FILES
 from padless.config import CheckpointConfig, RunConfig
 from padless.errors import UserError
 from padless.learner import Learner
@@ -67,32 +70,42 @@ class CheckpointManager:
     _progress_cache: dict[Path, tuple[bytes, dict[str, Any]]] = field(default_factory=dict)
 
     def save(
-        self, step: int, state: dict[str, Any], tensors: StateDict, write_files: Callable[[Path], None]
+        self,
+        step: int,
+        state: dict[str, Any],
+        tensors: StateDict,
+        write_files: Callable[[Path], None],
+        state_files: dict[str, bytes] | None = None,
     ) -> None:
         """Write the step's checkpoint, and prune older ones once it is complete.
 
-        `write_files` is called on the main rank to fill `model_files/`.
+        `write_files` is called on the main rank to fill `model_files/`. `state_files` are the files that
+        `state` refers to, by name.
         """
         path = self.folder / f"step_{step:06d}"
         if self.ranks.is_main:
             shutil.rmtree(self.folder / _DRAFT, ignore_errors=True)  # a killed run may have left one
         with explain_checkpoint_errors(f"Cannot write {path}; earlier checkpoints are intact"):
             if not self.ranks.gather(path.exists())[0]:
-                self._write(path, state, tensors, write_files)
+                self._write(path, state, tensors, write_files, state_files or {})
                 self._intact.add(path)
             elif self.ranks.is_main:  # the tensors are the same, but the step may have been evaluated since
-                write_atomically(path / STATE, serialize_state(state, parse_state(path)[1]))
+                _replace_state(path, state, state_files or {})
         self._prune()
         self.ranks.barrier()
 
-    def load(self, path: Path, tensors: StateDict) -> None:
+    def load(self, path: Path, tensors: StateDict, optional: Collection[str] = ()) -> None:
         """Load a checkpoint into `tensors` in place, whatever sharding it was saved with.
 
-        The checksums are verified first, so a damaged checkpoint leaves the tensors unchanged.
+        The checksums are verified first, so a damaged checkpoint leaves the tensors unchanged. The tensors
+        named in `optional` keep their values if the checkpoint lacks them.
         """
         require_intact(path, self.ranks)
         self._intact.add(path)
         with explain_checkpoint_errors(f"Cannot read {path}"):
+            if optional:
+                absent = set(optional) - read_index(path / "tensors").state_dict_metadata.keys()
+                tensors = {name: tensor for name, tensor in tensors.items() if name not in absent}
             dcp.load(tensors, storage_reader=SafeReader(path / "tensors"), no_dist=self.ranks.size == 1)
 
     def latest(self) -> Path | None:
@@ -145,7 +158,12 @@ class CheckpointManager:
         return self.ranks.gather(metrics)[0]
 
     def _write(
-        self, path: Path, state: dict[str, Any], tensors: StateDict, write_files: Callable[[Path], None]
+        self,
+        path: Path,
+        state: dict[str, Any],
+        tensors: StateDict,
+        write_files: Callable[[Path], None],
+        state_files: dict[str, bytes],
     ) -> None:
         draft = self.folder / _DRAFT
         with draft_folder(draft) if self.ranks.is_main else nullcontext():
@@ -155,6 +173,8 @@ class CheckpointManager:
             shards = self.ranks.gather(checksums(draft, draft.glob(f"tensors/__{self.ranks.rank}_*")))
             if self.ranks.is_main:
                 write_files(draft / "model_files")
+                for name, content in state_files.items():
+                    (draft / name).write_bytes(content)
                 others = [file for file in draft.rglob("*") if file.is_file() and file.suffix != ".distcp"]
                 files = {name: checksum for shard in shards for name, checksum in shard.items()}
                 files |= checksums(draft, others)
@@ -234,6 +254,21 @@ class CheckpointManager:
             warn(
                 f"{path} is damaged: {reason}. It is left in place, and the best is chosen among the others."
             )
+
+
+def _replace_state(checkpoint: Path, state: dict[str, Any], state_files: dict[str, bytes]) -> None:
+    """Replace a checkpoint's `state.json` and the files that it refers to, in one atomic change."""
+    files = parse_state(checkpoint)[1]
+    outdated = [file for file in checkpoint.glob(TENSOR_FILES) if file.name not in state_files]
+    for name, content in state_files.items():
+        if not (checkpoint / name).exists():  # its name has a hash of its content
+            write_atomically(checkpoint / name, content)
+    if files is not None:
+        files = {name: checksum for name, checksum in files.items() if checkpoint / name not in outdated}
+        files |= checksums(checkpoint, (checkpoint / name for name in state_files))
+    write_atomically(checkpoint / STATE, serialize_state(state, files))
+    for file in outdated:
+        file.unlink()
 
 
 def checkpoint_tensors(learners: dict[str, Learner]) -> StateDict:

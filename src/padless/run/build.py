@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
 
 from padless.config import GenerateConfig, RunConfig
 from padless.errors import UserError
@@ -98,14 +99,16 @@ def build_run(cfg: RunConfig, spec: RecipeSpec, invocation: Invocation, ranks: R
 
         # 7. The loop behind `run.steps()`. Under `eval_only=true` it evaluates once and yields no step.
         loop: TrainingLoop | EvalOnlyLoop
+        run_state: dict[str, Any] = {}
         if cfg.eval_only:
             loop = EvalOnlyLoop(cfg, spec, logger, models, rollouts, generates)
             if not writer:
                 stack.enter_context(loop.evaluate())
         else:
             loop = TrainingLoop(invocation, state, identity, notes, logger, models, rollouts)
+            run_state = loop.run_state
             stack.enter_context(save_on_failure(loop))
-        yield Run(job, ranks, logger, models, rollouts, state, loop.steps, writer)
+        yield Run(job, ranks, logger, models, rollouts, state, loop.steps, run_state, writer)
 
 
 def run_recipe(

@@ -10,8 +10,15 @@ import numpy as np
 from accelerate.utils import set_seed
 
 from padless.checkpoints.load import read_state
+from padless.checkpoints.run_state import (
+    StateSnapshot,
+    capture_on_all_ranks,
+    describe_location,
+    digest_by_key,
+)
 from padless.checkpoints.save import CheckpointManager, RunExporter
-from padless.errors import UserError
+from padless.errors import InvalidRunState, UserError
+from padless.learner import Learner
 from padless.logging.files import EVAL_SAMPLES, METRICS, SAMPLES
 from padless.logging.headline import unscored_tenths
 from padless.logging.logger import Logger
@@ -72,6 +79,11 @@ class TrainingLoop:
         assert job.model_identity
         self._exporter = RunExporter(job.cfg, job.chat, models.trained, job.model_identity)
         self._wandb_id = None if invocation.origin.is_branch else invocation.origin.state.get("wandb_id")
+        # Checkpoints store the snapshot, because a step that is interrupted may have changed `run.state`.
+        self._snapshot = StateSnapshot.read(
+            invocation.origin.checkpoint, invocation.origin.state.get("run_state")
+        )
+        self.run_state = self._snapshot.restore(self.ranks.device)
 
         self._metric_fns: tuple[ExamplesMetricFn | None, BatchMetricFn | None] = None, None
         self._current_step: Step | None = None  # yielded to the recipe, and not yet counted
@@ -85,6 +97,10 @@ class TrainingLoop:
     @property
     def last_step(self) -> int:
         return self.state.last_step(self.job)
+
+    @property
+    def _changing_models(self) -> list[Learner]:
+        return [*self.models.trained.values(), *self.models.moving.values()]
 
     def steps(
         self, evaluate: ExamplesMetricFn | None, evaluate_batch: BatchMetricFn | None
@@ -145,24 +161,29 @@ class TrainingLoop:
             return
         stored = self._identity | {"wandb_id": self._wandb_id, "progress": vars(self.state)}
         stored["fingerprint"] = self.job.data.fingerprint  # more may have been read since the start
-        manager = checkpoints or self.checkpoints
-        manager.save(self.state.step, stored, self.models.tensors(), self._exporter.write_model_files)
+        stored["run_state"] = self._snapshot.entry
+        manager, tensors = checkpoints or self.checkpoints, self.models.tensors()
+        manager.save(self.state.step, stored, tensors, self._exporter.write_model_files, self._snapshot.files)
         if self.cfg.checkpoint.best and not checkpoints:
             self._record_best()
 
     def is_mid_step(self) -> bool:
         """Return whether some weights have been updated in a step that has not ended."""
-        return any(learner.moved_in_step for learner in self.models.trained.values())
+        return any(learner.moved_in_step for learner in self._changing_models)
 
     def try_to_complete_step(self) -> bool:
-        """After an error, mark the current step as completed if all its optimizer updates were made.
+        """After an error, mark the current step as completed if it had nothing left to change.
 
         Return whether the weights are those of a completed step, which a resume can continue from.
         """
         step = self._current_step
         if step and self.is_mid_step():
             updates_made = {learner.updates for learner in self.models.trained.values()}
-            if updates_made == {step.updates_planned}:
+            # The code after the error may have been about to change `run.state` or to move a reference. Until
+            # a step has run to its end, it is not known whether the recipe uses `run.state`.
+            has_state = self.run_state or self._snapshot.entry["values"] or self.models.moving
+            may_be_unfinished = any(self.ranks.gather(bool(has_state))) or not self.state.step
+            if updates_made == {step.updates_planned} and not may_be_unfinished:
                 self._count_step(step)
                 self._log_step()
         return not self.is_mid_step()
@@ -171,10 +192,13 @@ class TrainingLoop:
         """Size the microbatches, load the checkpoint, open the logs and print the summary."""
         state, logger, models = self.state, self.logger, self.models
         models.training_has_begun = True
+        self._check_initial_state()
+        for reference in models.moving.values():
+            reference.is_in_step = lambda: self._current_step is not None
         if models.gpu and state.step < self.last_step:
             models.autotune_token_budget(models.gpu)
         if self.invocation.origin.checkpoint:
-            self._load(self.invocation.origin.checkpoint)
+            self._load(self.invocation.origin.checkpoint, keeps_scores=True)
 
         # On a resume, the checkpoint's step is logged again if its evaluation was interrupted, or if its line
         # of metrics could not be written, as on a full disk.
@@ -194,6 +218,19 @@ class TrainingLoop:
             self._log_step()
         if not state.step and (preview := sample_preview(self.job, models.policy.weights)):
             logger.update_metadata(showcase=logger.redact(preview[1:]))
+
+    def _check_initial_state(self) -> None:
+        """Raise if the recipe's set-up left `run.state` unfit to store, or reset what the checkpoint held."""
+        capture_on_all_ranks(self.run_state, self.ranks)
+        current, initial = digest_by_key(self.run_state), self.state.initial_state
+        for key, restored in digest_by_key(self._snapshot.restore(self.ranks.device)).items():
+            if key in initial and restored != current.get(key) == initial[key]:
+                raise InvalidRunState(
+                    f"The recipe sets {describe_location((key,))} to its first value before the loop, which "
+                    "would discard the checkpoint's. Write run.state.setdefault(key, value) there, and "
+                    "resume with checkpoint.accept_new_code=true."
+                )
+        self.state.initial_state = current | initial
 
     def _evaluation_metadata(self, last_logged: int) -> dict[str, Any]:
         """Return the `run.json` entries with the evaluation's hash, and the step since which it holds.
@@ -218,7 +255,7 @@ class TrainingLoop:
             learner.optimizer.lr = learner.optimizer.cfg.lr * self.state.lr_multiplier(self.job, number)
             learner.updates = 0
         self._rollouts.sample_counts.clear()
-        self._current_step = step = Step(self.job, number, self.state.batches_drawn)
+        self._current_step = step = Step(self.job, number, self.state.batches_drawn, self.ranks)
         self._engine_timers = self._read_engine_timers()
         if vllm := self.models.vllm:
             self.models.policy.veto = partial(why_off_policy, step, self.cfg.engine, vllm.max_gap)
@@ -255,6 +292,7 @@ class TrainingLoop:
 
     def _count_step(self, step: Step, ends_run: bool = False) -> None:
         """Record a completed step in the run's state, with its metrics and whether an evaluation is due."""
+        self._snapshot = capture_on_all_ranks(self.run_state, self.ranks)
         self._current_step, state = None, self.state
         performance = self._performance_metrics(step)
         state.advance(self.job, step.batches_drawn)
@@ -268,7 +306,7 @@ class TrainingLoop:
             state.had_signal = True
         is_unscored = needs_reward and nothing_scored(state.metrics, "rollout")
         self._unscored_steps = self._unscored_steps + 1 if is_unscored else 0
-        for learner in self.models.trained.values():
+        for learner in self._changing_models:
             learner.moved_in_step = False
         self.logger.write_samples(SAMPLES, step.samples)
 
@@ -301,10 +339,15 @@ class TrainingLoop:
                 if save_first:
                     self.save()
                 self._rollouts.sample_counts.clear()  # a recipe's evaluation must sample alike after a resume
+                before = capture_on_all_ranks(self.run_state, self.ranks).digest
                 metrics, samples = self._evaluate(state.step)
+                if (after := capture_on_all_ranks(self.run_state, self.ranks)).digest != before:
+                    self._snapshot = after  # the recipe's evaluation function has changed `run.state`
                 self.logger.write_samples(EVAL_SAMPLES, samples)
                 state.metrics = state.metrics | metrics
                 state.evaluation_due, state.evaluation = False, self._eval_digest
+                if metrics and (not state.step or _is_multiple(state.step, self.cfg.eval.every)):
+                    state.scheduled_evaluation = {"step": state.step} | metrics
         finally:
             self._log_step()
 
@@ -323,10 +366,15 @@ class TrainingLoop:
         if self.state.metrics:
             self.logger.write({"step": self.state.step} | self.state.metrics)
 
-    def _load(self, checkpoint: Path) -> None:
-        self.checkpoints.load(checkpoint, self.models.tensors())
+    def _load(self, checkpoint: Path, keeps_scores: bool = False) -> None:
+        # If the checkpoint's recipe had no moving reference, that reference begins as the starting model.
+        self.checkpoints.load(checkpoint, self.models.tensors(), optional=self.models.moving_tensors())
         for learner in self.models.trained.values():
             learner.weights.refresh()
+        for reference in self.models.moving.values():
+            reference.refresh()
+            if not keeps_scores:
+                reference.forget_scores()
 
     def _record_best(self) -> None:
         self.logger.update_metadata(best=self.checkpoints.best_metrics())

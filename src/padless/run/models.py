@@ -39,6 +39,7 @@ from padless.parallel.ranks import Ranks
 from padless.run.autotune import autotune_microbatches
 from padless.run.job import Job
 from padless.run.memory import GpuMemory
+from padless.run.moving_reference import MovingReference
 from padless.run.startup_checks import FastPaths, select_fast_paths
 from padless.terminal import show_progress
 
@@ -69,6 +70,7 @@ class Models:
         self.compiles = job.should_compile(bool(gpu), ranks.size)
         self.vllm: VllmEngine | None = None  # under engine=vllm, once `connect_to_vllm` has run
         self.teachers: list[tuple[str, Learner]] = []
+        self.moving: dict[str, MovingReference] = {}  # by the name that checkpoints store each under
         self.has_reference = self.training_has_begun = False
         self._trains = not self.cfg.eval_only
         self._learners: list[Learner] = []  # all that share the policy's planner
@@ -128,6 +130,21 @@ class Models:
             reference = self._add_learner(self._parallelize(self._load_frozen_policy(self.cfg.model)))
         return self._compile(reference, "reference")
 
+    def moving_reference(self) -> MovingReference:
+        """Return the starting model as a reference that its `follow` method moves towards the policy."""
+        if self.training_has_begun:
+            raise UserError(
+                "Build the moving reference before the loop over run.steps(), so that checkpoints include it."
+            )
+        frozen = self.reference()
+        if not self._trains:  # no step is made, so it never moves
+            return cast(MovingReference, frozen)
+        with self._explain_out_of_memory():
+            reference = MovingReference(frozen, self.policy.weights)
+        self._learners.append(reference)
+        self.moving[f"reference_{len(self.moving) + 1}"] = reference
+        return reference
+
     def teacher(self, cfg: TeacherConfig) -> Learner:
         """Load a frozen teacher for distillation, which computes log-probs at the policy's temperature."""
         source = cfg.source
@@ -174,7 +191,15 @@ class Models:
 
     def tensors(self) -> dict[str, Tensor]:
         """Return the live weights and optimizer state that a checkpoint saves, and loads into."""
-        return checkpoint_tensors(self.trained)
+        return checkpoint_tensors(self.trained) | self.moving_tensors()
+
+    def moving_tensors(self) -> dict[str, Tensor]:
+        """Return the live weights of the moving references, by their names in a checkpoint."""
+        return {
+            f"{name}/weight/{key}": master.detach()
+            for name, reference in self.moving.items()
+            for key, master in reference.masters.items()
+        }
 
     def autotune_token_budget(self, gpu: GpuMemory) -> None:
         """Lower the token budget until microbatches fit on the GPU. Call it once all models are built."""

@@ -8,7 +8,7 @@ import torch
 
 from padless.checkpoints.load import checkpoints_by_step
 from padless.envs.environments import EnvironmentFailed
-from padless.errors import Diverged, LogWriteError, NoSignal, UnsuitableDefault, UserError
+from padless.errors import Diverged, InvalidRunState, LogWriteError, NoSignal, UnsuitableDefault, UserError
 from padless.parallel.failures import failed_on_all_ranks
 from padless.parallel.ranks import Stopped
 from padless.rollout.scoring import RewardFailed
@@ -68,7 +68,7 @@ def _blame(error: Exception) -> str | None:
         return "reward"
     if isinstance(error, EnvironmentFailed):
         return "env"
-    return None if isinstance(error, UserError) else "recipe"
+    return "recipe" if isinstance(error, InvalidRunState) or not isinstance(error, UserError) else None
 
 
 def _save_after_failure(loop: TrainingLoop) -> bool:
@@ -81,16 +81,18 @@ def _save_after_failure(loop: TrainingLoop) -> bool:
         loop.save(checkpoints)
         return True
 
-    # Some of this step's updates were made, and cannot be undone without a costly spare copy of the weights.
+    # The unfinished step has changed weights, which cannot be undone without a costly spare copy.
     # So save these weights in a separate folder, which a resume ignores.
     failed_step = loop.state.step + 1
     checkpoints = replace(checkpoints, folder=checkpoints.folder / f"during_step_{failed_step}")
     loop.save(checkpoints)
     if saved := checkpoints.latest():
         loop.logger.console.stop()
+        resume = "." if loop.invocation.sweep else f":\n{loop.invocation.resume_command()}"
         loop.logger.console.say(
-            f"Step {failed_step} had made some of its updates, so a resume goes back to the latest "
-            f"checkpoint. To keep them and make that step again:\n{loop.invocation.branch_command(saved)}"
+            f"Step {failed_step} had already changed the weights, so a resume goes back to the latest "
+            f"checkpoint{resume}\nTo keep those weights instead, and make that step again:\n"
+            f"{loop.invocation.branch_command(saved)}"
         )
     return False
 

@@ -95,7 +95,7 @@ class RolloutManager:
         if step.examples_were_changed:
             raise UserError(
                 "With engine.max_staleness, a step's episodes are started during an earlier step, so the "
-                "recipe cannot change step.examples."
+                "recipe cannot change step.examples. Set engine.max_staleness=0."
             )
         # Drop the prefetched rollouts of batches that the recipe has since consumed with `step.draw()`.
         self._prefetched = {index: wait for index, wait in self._prefetched.items() if index >= current}

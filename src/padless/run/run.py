@@ -5,15 +5,17 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from padless.batch import Batch, Example
+from padless.errors import UserError
 
 if TYPE_CHECKING:  # recipes import this module before a run prints anything, so it must load quickly
     from padless.config import RunConfig
+    from padless.data.examples import ConcatExamples, Examples
     from padless.learner import Learner
     from padless.logging.logger import Logger
     from padless.parallel.ranks import Ranks
@@ -42,11 +44,37 @@ class Run:
     rollouts: RolloutManager
     progress: TrainState
     loop: Callable[[ExamplesMetricFn | None, BatchMetricFn | None], Iterator[Step]]
+    _state: dict[str, Any]
     writer: SampleWriter | None = None  # under `padless generate`
 
     @property
     def cfg(self) -> RunConfig:
         return self.job.cfg
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """A dict of JSON values and tensors that checkpoints keep. A resumed run has it from the start.
+
+        Give it first values with `run.state.setdefault(key, value)`. It must be the same on every rank.
+        """
+        return self._state
+
+    @property
+    def evaluation(self) -> dict[str, float]:
+        """The latest held-out metrics, such as `eval/reward`, and their `step`. Empty until there are any."""
+        return self.progress.latest_evaluation(self.job)
+
+    @property
+    def dataset(self) -> Examples | ConcatExamples:
+        """All training examples, by position, from which a recipe can choose `step.examples`."""
+        for source in self.job.data_sources.values():
+            if source.data.streaming and not source.is_eval_set:
+                raise UserError(
+                    f"run.dataset would read the whole stream. Set {source.data.key('streaming')}=false, or "
+                    "choose among the examples of step.examples and step.draw()."
+                )
+        self.job.loader.read_all()
+        return self.job.data.train
 
     @property
     def last_step(self) -> int:
@@ -81,8 +109,8 @@ class Run:
     def rollout(self, step: Step) -> Rollout:
         """Generate a group of episodes for each of `step.examples`.
 
-        Each further call in the same step uses the sampler's next batch. With `engine.max_staleness=n`, the
-        episodes may have been started up to n steps earlier.
+        A further call in the same step uses the sampler's next batch, unless the recipe has set
+        `step.examples` again. With `engine.max_staleness=n`, the episodes may be from up to n steps earlier.
         """
         return self.rollouts.next_rollout(step, self.last_step)
 
@@ -103,7 +131,15 @@ class Run:
         self.writer.generate(self.models, self.rollouts, choose)
 
     def remembered(self, name: str, frozen: Learner) -> CachedScores:
-        """Wrap a frozen model so that it scores each example only once. Checkpoints store the scores."""
+        """Wrap a frozen model so that it scores each example only once. Checkpoints store the scores.
+
+        A moving reference scores an example again after each move.
+        """
+        for reference in self.models.moving.values():
+            if frozen is reference:
+                # Under its own name, since a branch may go on with a fixed reference, or the other way round.
+                reference.score_caches.append(self.progress.remembered.setdefault(f"moving {name}", {}))
+                return CachedScores(frozen, reference.score_caches[-1])
         return CachedScores(frozen, self.progress.remembered.setdefault(name, {}))
 
 

@@ -17,6 +17,9 @@ class TrainState:
     metrics: dict[str, float] = field(default_factory=dict)  # of that step
     evaluation_due: bool = True  # that step is to be evaluated, and has not been yet
     evaluation: str = ""  # the `evaluation_digest` of the held-out metrics in `metrics`
+    # The step and held-out metrics of the latest evaluation that was at step 0 or a multiple of `eval.every`.
+    scheduled_evaluation: dict[str, float] = field(default_factory=dict)
+    initial_state: dict[str, str] = field(default_factory=dict)  # a hash of each first value in `run.state`
     remembered: dict[str, dict[str, list[float]]] = field(default_factory=dict)  # for `Run.remembered`
     had_signal: bool = False  # in RL: some step has had rewards that the policy could learn from
     # A correction to the step count that `train.epochs` gives. It is positive for a run that starts from
@@ -36,6 +39,17 @@ class TrainState:
             self.extra_steps -= batches_drawn - self.batches_drawn - 1
         self.step += 1
         self.batches_drawn = batches_drawn
+
+    def latest_evaluation(self, job: Job) -> dict[str, float]:
+        """Return the step and the held-out metrics of the latest evaluation, for `Run.evaluation`.
+
+        The extra evaluation of a run's last step counts only while that step is the last. So a run that is
+        resumed with more steps sees the same values as one that had those steps from the start.
+        """
+        held_out = {name: value for name, value in self.metrics.items() if name.startswith("eval/")}
+        if held_out and self.step >= self.last_step(job):
+            return {"step": self.step} | held_out
+        return dict(self.scheduled_evaluation)
 
     def lr_multiplier(self, job: Job, step: int) -> float:
         """Return the factor by which the schedule scales the learning rate at a step."""

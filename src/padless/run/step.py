@@ -2,27 +2,30 @@
 
 from __future__ import annotations
 
+import zlib
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from padless.batch import Batch, Example
+from padless.errors import UserError
 from padless.layout.padding_stats import PaddingStats
 from padless.losses.reduction import Mean, sum_metrics
 
 if TYPE_CHECKING:  # recipes import this module before a run prints anything, so it must load quickly
     from padless.learner import Update
+    from padless.parallel.ranks import Ranks
     from padless.run.job import Job
 
 
 class Step:
     """One step of `for step in run.steps()`: a batch of examples, and the metrics logged about it.
 
-    `number` counts from 1, and `examples` is the sampler's batch. A step may make several optimizer updates.
+    `number` counts from 1. A step may make several optimizer updates.
     """
 
-    def __init__(self, job: Job, number: int, batches_drawn: int) -> None:
-        self._job, self.number = job, number
+    def __init__(self, job: Job, number: int, batches_drawn: int, ranks: Ranks) -> None:
+        self._job, self.number, self._ranks = job, number, ranks
         self._first_batch_index = self.batches_drawn = batches_drawn
         self._means: dict[str, Mean] = {}
         self.padding = PaddingStats()
@@ -30,9 +33,28 @@ class Step:
         self.rewards: list[tuple[float, ...]] = []  # each episode's total, and its turns' if those count
         self.batch: Batch | None = None  # the last one that was passed to `updates`
         self.updates_planned = 0
-        self.has_rollout = False  # `run.rollout` has been called in this step
-        self.examples = self.draw()
-        self._drawn_examples, self._initial_means = list(self.examples), self._means
+        self._draws: list[list[Example]] = []  # the sampler's batches
+        self._examples = self.draw()
+        self._rolled_out: list[list[Example]] = []  # the examples of each `run.rollout`
+        self._has_new_examples = True  # `run.rollout` has not used `examples` since they were set
+
+    @property
+    def examples(self) -> list[Example]:
+        """The step's examples: the sampler's batch, unless the recipe assigns its own, on every rank."""
+        return self._examples
+
+    @examples.setter
+    def examples(self, chosen: Iterable[Example]) -> None:
+        examples = list(chosen)
+        if wrong := [type(example).__name__ for example in examples if not isinstance(example, Example)]:
+            raise TypeError(f"step.examples takes examples, such as run.dataset[position], not {wrong[0]}.")
+        if self._ranks.size > 1 and len(set(self._ranks.gather(_checksum(examples)))) > 1:
+            raise UserError(
+                f"The ranks chose different examples for step {self.number}, but each must hold the whole "
+                "batch. Draw from the global generator of torch, NumPy or `random`, which padless seeds "
+                "alike on every rank at the start of each step."
+            )
+        self._examples, self._has_new_examples = examples, True
 
     @property
     def key(self) -> tuple[int, ...]:
@@ -45,9 +67,7 @@ class Step:
         """Return the sampler's next batch of examples, for a step that needs more than `step.examples`."""
         examples = self._job.batch_examples(self.batches_drawn)
         self.batches_drawn += 1
-        counts = Counter(example.source for example in examples)
-        named_sources = [name for name in self._job.data.sources if name]
-        self.log({f"mix/{name}/share": Mean(counts[name], len(examples)) for name in named_sources})
+        self._draws.append(list(examples))
         return examples
 
     def updates(self, batch: Batch) -> list[list[int]]:
@@ -73,7 +93,7 @@ class Step:
 
     def metrics(self) -> dict[str, float]:
         """Return all that has been logged in the step so far."""
-        metrics = {name: float(mean) for name, mean in self._means.items()}
+        metrics = self._mix_shares() | {name: float(mean) for name, mean in self._means.items()}
         # The loss function reports this gap, but it describes the generation engine, so log it under
         # rollout/.
         if "train/logprob_gap" in metrics:
@@ -81,21 +101,45 @@ class Step:
         return metrics | self.padding.metrics()
 
     @property
+    def has_rollout(self) -> bool:
+        """Whether `run.rollout` has been called in this step."""
+        return bool(self._rolled_out)
+
+    @property
     def has_logged(self) -> bool:
         """Whether the recipe has added to the step's metrics."""
-        return self._means != self._initial_means
+        return bool(self._means)
 
     @property
     def examples_were_changed(self) -> bool:
         """Whether the recipe has edited or replaced `examples`."""
-        return self.examples != self._drawn_examples
+        return self.examples != self._draws[0]
 
     def next_rollout_batch(self) -> tuple[int, list[Example]]:
         """Return the index and examples of the batch that `run.rollout` uses next.
 
-        That is `step.examples` on the first call in a step, and the sampler's next batch on each later one.
+        That is `step.examples`, or the sampler's next batch if those have been used since they were set.
         """
-        if self.has_rollout:
-            return self.batches_drawn, self.draw()
-        self.has_rollout = True
-        return self._first_batch_index, self.examples
+        if self._has_new_examples:
+            index, examples = self._first_batch_index, self.examples
+        else:
+            index, examples = self.batches_drawn, self.draw()
+        if not examples:
+            raise UserError(f"step.examples is empty in step {self.number}, so there is nothing to generate.")
+        self._has_new_examples = False
+        self._rolled_out.append(list(examples))
+        return index, examples
+
+    def _mix_shares(self) -> dict[str, float]:
+        """Return each named dataset's share of the examples that the step drew, or that the recipe chose."""
+        batches = (self._rolled_out or [self.examples]) if self.examples_were_changed else self._draws
+        counts = Counter(example.source for examples in batches for example in examples)
+        named_sources = filter(None, self._job.data.sources if counts else ())
+        return {f"mix/{name}/share": counts[name] / counts.total() for name in named_sources}
+
+
+def _checksum(examples: list[Example]) -> tuple[tuple[str, int, int], ...]:
+    return tuple(
+        (example.source, example.index, zlib.crc32(b"".join(s.tokens.tobytes() for s in example.sequences)))
+        for example in examples
+    )
