@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -65,7 +65,7 @@ class Run:
         return self.progress.latest_evaluation(self.job)
 
     @property
-    def dataset(self) -> Examples | ConcatExamples:
+    def dataset(self) -> TrainingExamples:
         """All training examples, by position, from which a recipe can choose `step.examples`."""
         for source in self.job.data_sources.values():
             if source.data.streaming and not source.is_eval_set:
@@ -74,7 +74,7 @@ class Run:
                     "choose among the examples of step.examples and step.draw()."
                 )
         self.job.loader.read_all()
-        return self.job.data.train
+        return TrainingExamples(self.job.data.train)
 
     @property
     def last_step(self) -> int:
@@ -141,6 +141,26 @@ class Run:
                 reference.score_caches.append(self.progress.remembered.setdefault(f"moving {name}", {}))
                 return CachedScores(frozen, reference.score_caches[-1])
         return CachedScores(frozen, self.progress.remembered.setdefault(name, {}))
+
+
+class TrainingExamples(Sequence[Example]):
+    """The training data as a read-only list. An example is read from the disk when it is asked for."""
+
+    def __init__(self, examples: Examples | ConcatExamples) -> None:
+        self._examples = examples
+
+    def __len__(self) -> int:
+        return len(self._examples)
+
+    def __getitem__(self, position: Any) -> Any:
+        if isinstance(position, slice):
+            return [self._examples[index] for index in range(len(self))[position]]
+        return self._examples[position]
+
+    @property
+    def lengths(self) -> Tensor:
+        """`[examples]`: the number of tokens in each example's longest sequence."""
+        return torch.tensor(self._examples.lengths)
 
 
 @dataclass(frozen=True)

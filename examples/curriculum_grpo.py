@@ -1,0 +1,94 @@
+"""GRPO with a curriculum: it prefers the prompts whose completions last got the most varied rewards.
+
+    A    = (reward - the group's mean) / the group's std
+    loss = reduce[ -min(r A, clip(r, 1 - low, 1 + high) A) + beta KL(policy, reference) ],  r = p / p_old
+
+    loss=grpo      arXiv 2402.03300   one r per token; mean over each sequence, then over sequences
+    loss=gspo      arXiv 2507.18071   one r per sequence, the geometric mean of its token ratios; no KL
+    loss=dr_grpo   arXiv 2503.20783   no std; token sum / (sequences x max_new_tokens); no KL
+    loss=dapo      arXiv 2503.14476   token mean; a higher upper clip; resampling; a length penalty; no KL
+    loss=cispo     arXiv 2506.13585   -stop_gradient(min(p / p_sampler, cap)) A log p; token mean; no KL
+
+Unlike in the papers, the reference model is never updated, and DAPO resamples a bounded number of times.
+With an environment, a "sequence" above is an episode: the tokens that were sampled in all its turns.
+With loss.turn_discount, each turn has its own A, from its discounted return and the group's at that turn.
+
+    python examples/curriculum_grpo.py loss=dapo
+"""
+
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from padless.config import GRPOLossConfig, RunConfig
+from padless.errors import UserError
+from padless.losses import group_advantages, overlong_penalty, policy_loss, token_weights, turn_advantages
+from padless.rollout import Rollout, resample
+from padless.run import Run, Step, recipe
+
+
+@dataclass
+class Config(RunConfig):
+    loss: GRPOLossConfig = field(default_factory=GRPOLossConfig)
+
+    def check(self) -> None:
+        super().check()
+        if self.rollout.group_size < 2 and not self.eval_only:
+            raise UserError("rollout.group_size must be at least 2: a sample is judged against its group.")
+
+
+@recipe(Config, config="grpo", reads="prompts")
+def main(cfg: Config, run: Run) -> None:
+    policy = run.policy
+    reference = run.models.reference() if cfg.loss.beta else None
+    objective = partial(policy_loss, cfg=cfg.loss)
+    limit, discount = cfg.rollout.max_new_tokens, cfg.loss.turn_discount
+    spread = run.state.setdefault("spread", torch.ones(len(run.dataset)))  # each prompt's reward std
+
+    def explore(step: Step) -> tuple[Rollout, Tensor]:
+        chosen = torch.multinomial(spread + 0.05, min(cfg.train.batch_size, len(spread)))  # [prompts]
+        step.examples = [run.dataset[position] for position in chosen]
+        rollout = run.rollout(step)
+        rewards = run.reward(step, rollout)
+        spread[chosen] = rewards.std(-1).nan_to_num(0)
+        return rollout, rewards
+
+    for step in run.steps():
+        draw = partial(explore, step)
+        rollout, rewards = draw()  # rewards: [prompts, group_size]
+        rollout, rewards = resample(rollout, rewards, draw, cfg.loss.resample_rounds, discount)
+        batch, mask = rollout.batch, rollout.loss_mask(cfg.loss.mask_truncated)
+
+        rewards += overlong_penalty(rollout.longest_turns, limit, cfg.loss.overlong_fraction).view_as(rewards)
+        advantages = group_advantages(rewards, cfg.loss.scale_by_std)  # [N]
+        if discount is not None:
+            by_turn = turn_advantages(rollout.split_by_turn(rewards), discount, cfg.loss.scale_by_std)
+            advantages = by_turn.gather(1, batch.turn_index)  # [N, R]
+
+        # Rows whose gradient would be zero are skipped. They still count in the loss's denominators.
+        idle = ~mask.any(-1) | (~advantages.reshape(len(batch), -1).any(-1) & (reference is None))
+        reference_logprobs = reference.score(batch, skip=idle) if reference else None  # [N, R]
+
+        # In the first update, p_old equals p. Each later minibatch is scored in the layout of its update,
+        # because in bf16 the rounding of a different layout could alone exceed GSPO's clip range.
+        updates = step.updates(batch)
+        old_logprobs = [None, *(policy.score(batch.select(rows), skip=idle[rows]) for rows in updates[1:])]
+
+        for rows, old in zip(updates, old_logprobs):
+            update = policy.update(
+                batch.select(rows),
+                objective,
+                skip=idle[rows],
+                weights=token_weights(mask[rows], cfg.loss.reduction, limit),
+                advantages=advantages[rows],
+                old=old,
+                reference=None if reference_logprobs is None else reference_logprobs[rows],
+                sampled=rollout.logprobs[rows],
+            )
+            step.log_update(update)
+
+
+if __name__ == "__main__":
+    main()
