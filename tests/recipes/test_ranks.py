@@ -52,11 +52,14 @@ def test_two_and_three_ranks_match_one(recipe, lab, tmp_path):
     alone = {"none": tmp_path / "full", "default": tmp_path / "lora"}
     if recipe not in ALSO_ON_TWO:
         del alone["none"]
+    options = {lora: [f"lora={lora}"] for lora in alone}
+    if recipe == "grpo":  # it both generates and trains
+        options["default"] += ["lora.use_dora=true", "lora.use_rslora=true"]
     for lora, folder in alone.items():
-        lab.run(recipe, folder, f"lora={lora}")
+        lab.run(recipe, folder, *options[lora])
     for lora, way in [("default", "fsdp"), *ALSO_ON_TWO.get(recipe, [])]:
         two = lab.run(
-            recipe, run := tmp_path / f"{lora}_{way}", f"lora={lora}", f"distributed={way}", ranks=2
+            recipe, run := tmp_path / f"{lora}_{way}", *options[lora], f"distributed={way}", ranks=2
         )
         assert two.stdout.count("x 2, sharded by FSDP2" if way == "fsdp" else "x 2, replicated") == 1
         assert two.stderr == ""

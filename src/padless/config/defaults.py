@@ -43,6 +43,8 @@ LEGACY_VALUES: dict[str, Any] = {
     "env.name": "none",
     "lora.experts": None,
     "lora.tokens": [],
+    "lora.use_dora": False,
+    "lora.use_rslora": False,
     "model.add_tokens": [],
     "model.quantize": None,
     "model.router_aux_loss_coef": 0.0,

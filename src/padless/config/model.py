@@ -98,6 +98,12 @@ class LoraConfig:
 
     rank: int = number(0, at_least=0, help="The adapters' rank. 0 trains all weights, without LoRA.")
     alpha: float = number(32.0, above=0, help="The adapters' output is scaled by alpha / rank.")
+    use_rslora: bool = setting(
+        False, help="rsLoRA: scale the adapters' output by alpha / sqrt(rank) instead."
+    )
+    use_dora: bool = setting(
+        False, help="DoRA: also train the length of each row of an adapted weight, apart from its direction."
+    )
     target_modules: Any = setting(
         "all-linear", help="The modules that get adapters: `all-linear`, or a list such as `[q_proj,v_proj]`."
     )
@@ -120,7 +126,4 @@ class LoraConfig:
         # experts=None and tokens=[] also count as unset: runs resumed from old checkpoints have those values.
         are_unset = self.experts in (True, None) and self.tokens in ("auto", [])
         if not self.rank and not (are_unset and replace(self, experts=True, tokens="auto") == LoraConfig()):
-            raise UserError(
-                "lora.alpha, lora.target_modules, lora.experts, lora.modules_to_save and lora.tokens need "
-                "lora=default."
-            )
+            raise UserError("The keys under `lora` need lora=default.")

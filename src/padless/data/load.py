@@ -229,8 +229,8 @@ class DataMix:
     train: Examples | ConcatExamples  # all of `sources`
     eval: Examples | ConcatExamples | None  # all of `sets`
     notes: list[str]  # for the run's summary
-    # A hash of the training examples, whatever the files' names and formats. If there are `limits` or
-    # streamed sources, a space and the `limits` as JSON follow it.
+    # A hash of the training examples, whatever the files' names and formats. For sources that are
+    # streamed or read in part, a space and JSON follow: the `limits` with which `load_mix` gives it again.
     fingerprint: str
     limits: dict[str, int]  # the number of examples read, for each source that may have more
 
@@ -282,8 +282,8 @@ def load_mix(
     limits = {name: limit for name, limit in limits.items() if loaded[name].train.is_partial}
     if windows := {name: window for name in train_sets if (window := sources[name].data.window)}:
         fingerprint = hashlib.sha256(json.dumps([fingerprint, windows]).encode()).hexdigest()
-    if limits or windows:
-        fingerprint += f" {json.dumps(limits)}"
+    if extents := {name: len(loaded[name].train) + 1 for name in windows} | limits:
+        fingerprint += f" {json.dumps(extents, sort_keys=True)}"
     train_all, eval_all = _concatenate(train_sets), _concatenate(eval_sets) or None
     return DataMix(train_sets, eval_sets, train_all, eval_all, notes, fingerprint, limits)
 

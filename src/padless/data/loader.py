@@ -73,8 +73,8 @@ class DataLoader:
         limits = json.loads(fingerprint.partition(" ")[2] or "{}")
         if limits == self.mix.limits or not limits.keys() <= self._training.keys():
             return False
-        if " " not in fingerprint and any(source.data.streaming for source in self._training.values()):
-            return False  # that run did not stream, and a stream may be too long to read to its end
+        if any(item.data.streaming and name not in limits for name, item in self._training.items()):
+            return False  # that run did not stream it, and a stream may be too long to read to its end
         return load_mix(self._sources, self._load, limits).fingerprint == fingerprint
 
     def _set_limits(self, limits: dict[str, int]) -> None:

@@ -50,7 +50,7 @@ def cast_multiplied_buffers(model: Any, dtype: torch.dtype) -> None:
     promote the activations of a bf16 run to fp32.
     """
     if model.config.model_type in ("falcon_h1", "minimax", "openai-gpt", "xglm"):
-        for submodule in model.modules():
+        for submodule in (module for path, module in model.named_modules() if ".lora_" not in path):
             for name, buffer in list(submodule.named_buffers(recurse=False)):
                 if buffer.is_floating_point() and not name.endswith("inv_freq"):
                     setattr(submodule, name, buffer.to(dtype))

@@ -40,6 +40,7 @@ from padless.model.blocks import (
 )
 from padless.model.heads import WITH_WEIGHTS, Policy, Scorer
 from padless.model.lora.apply import merge_expert_adapters
+from padless.model.lora.dora import cache_dora_norms
 from padless.parallel.device import free_gpu_memory
 from padless.parallel.ranks import Ranks
 
@@ -94,7 +95,11 @@ class ParallelModel(ABC, Generic[S]):
         """Provide the model as `unsharded` does, with any adapters of experts merged if there is room."""
         device = self.ranks.device
         room = free_gpu_memory(device) / 2 if device.type == "cuda" else MERGED_EXPERTS_CPU_BYTES
-        with self.unsharded(into) as model, merge_expert_adapters(model, self.sharded, room):
+        with (
+            self.unsharded(into) as model,
+            merge_expert_adapters(model, self.sharded, room),
+            cache_dora_norms(model),
+        ):
             yield model
 
     @abstractmethod

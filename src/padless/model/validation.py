@@ -39,6 +39,11 @@ def validate_model_settings(cfg: RunConfig, model_config: Any) -> None:
             f"{cause} weights in 4 bits, where they cannot be trained. Add lora=default, which trains "
             "adapters on top of them."
         )
+    if (stored_in_nf4 or cfg.model.quantize) and cfg.lora.use_dora and not cfg.eval_only:
+        raise UserError(
+            "lora.use_dora cannot go with weights in 4 bits: DoRA rescales the weights, so no later run "
+            "could continue from its adapter on the 4-bit base. Use plain LoRA, or an unquantised model."
+        )
     # Runs that began before `lora.experts` existed have it as null. They skip this check, so that they can
     # still resume.
     makes_nf4_base = cfg.model.quantize and not cfg.eval_only and cfg.lora.experts is not None

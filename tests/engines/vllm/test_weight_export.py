@@ -103,6 +103,7 @@ def bits(weights):
         ("llama", LoraConfig(2, modules_to_save=["norm"]), (0, 7)),
         ("qwen3", LoraConfig(2, target_modules=["embed_tokens", "v_proj"], modules_to_save=["lm_head"]), ()),
         ("qwen3", LORA, (0, 7)),
+        *((name, LoraConfig(2, use_rslora=True, use_dora=True), ()) for name in ("llama", "gpt2")),
     ],
 )
 def test_exported_weights_match_the_live_model_under_the_checkpoints_tensor_names(

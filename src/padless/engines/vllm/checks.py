@@ -224,7 +224,7 @@ def _noise_stds(weights: ParallelModel[Policy], kind: str | None) -> dict[str, f
         if adapted.rows:
             noise_stds[names[id(adapted.rows.delta)]] = RELATIVE_NOISE * _rms(weights, adapted.tensor)
         for adapter in adapted.adapters:
-            random_factor, zero_factor = lora_factors(adapter).values()
+            random_factor, zero_factor, *_ = lora_factors(adapter).values()
             if adapter.lora_embedding_A:
                 random_factor, zero_factor = zero_factor, random_factor
             if kind and _layer_kind(names[id(zero_factor)]) != kind:

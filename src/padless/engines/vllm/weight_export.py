@@ -153,6 +153,7 @@ def write_adapter(
         for key, factor in lora_factors(adapter).items()
     )
     config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "r": lora.rank, "lora_alpha": lora.alpha}
+    config |= {"use_rslora": lora.use_rslora}
     config |= {"target_modules": list(adapted), "base_model_name_or_path": served.base.name_or_path}
 
     def write(stream: NamedTensors, folder: Path) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from padless.model.lora.dora import dora_layers, row_scales
 from padless.model.lora.nf4 import Nf4Linear
 
 
@@ -26,7 +27,7 @@ class AdaptedTensor:
 
     @property
     def parts(self) -> list[Tensor]:
-        """The tensors that `merged` reads: the base tensor, LoRA's A and B, and trained embedding rows."""
+        """The tensors that `merged` reads: the base tensor, its adapters' own, and trained embedding rows."""
         added = [factor for adapter in self.adapters for factor in lora_factors(adapter).values()]
         return [self.tensor, *added, *([self.rows.delta] if self.rows else [])]
 
@@ -45,10 +46,14 @@ class AdaptedTensor:
             total, dtype = base.to(torch.float32, copy=True), base.dtype
         for adapter in self.adapters:
             delta = _Delta(adapter)
-            fp32 = {id(factor): unshard(factor).float() for factor in lora_factors(adapter).values()}
+            whole = {id(factor): unshard(factor) for factor in lora_factors(adapter).values()}
+            fp32 = {key: factor.float() for key, factor in whole.items()}
             fp32[id(self.tensor)] = total  # peft takes the dtype and the device from it
             parameters = {name: fp32[id(p)] for name, p in delta.named_parameters() if id(p) in fp32}
             total += torch.func.functional_call(delta, parameters, tie_weights=False)
+            for _, dora in dora_layers(adapter):
+                rows = total.T if dora.fan_in_fan_out else total
+                rows *= row_scales(whole[id(dora.weight)], dora.base_norm, rows.norm(dim=1))[:, None]
         if self.rows:
             total[self.rows.ids] += unshard(self.rows.delta)
         return (total.T if layer and layer.was_conv1d else total).to(dtype)
@@ -66,7 +71,7 @@ class _Delta(nn.Module):
 
 
 def lora_factors(adapter: nn.Module) -> dict[str, Tensor]:
-    """Return a peft layer's A and B matrices, under their names in an adapter's file."""
+    """Return a peft layer's A, B and any DoRA magnitude, in that order, by their names in its file."""
     factors = ((name, factor) for name, factor in adapter.named_parameters() if name.startswith("lora_"))
     return {name.replace(".default", ""): factor for name, factor in factors}
 

@@ -22,6 +22,7 @@ from torch.utils.checkpoint import checkpoint
 from padless.config import LoraConfig
 from padless.errors import UserError
 from padless.model.lora.adapted_tensors import named_adapted_tensors
+from padless.model.lora.dora import replace_dora_forward
 from padless.model.lora.nf4 import nf4_layers, shapes_only
 from padless.model.multimodal import TOWERS, is_in_tower
 from padless.model.patches import import_bitsandbytes
@@ -48,9 +49,16 @@ def add_lora(model: Any, lora: LoraConfig, seed: int) -> Any:
         task_type="CAUSAL_LM",
         r=lora.rank,
         lora_alpha=lora.alpha,
+        use_rslora=lora.use_rslora,
+        use_dora=lora.use_dora,
         modules_to_save=lora.modules_to_save or None,
         **peft_targets(model, lora),
     )
+    if lora.use_dora and config.target_parameters:
+        raise UserError(
+            f"peft's DoRA cannot adapt stacked experts or routers, such as {min(config.target_parameters)}. "
+            "Pass lora.experts=false, or list other layers in lora.target_modules."
+        )
     for name, module in model.named_modules():
         if name.endswith(tuple(lora.modules_to_save)) and nf4_layers(module):
             raise UserError(
@@ -64,6 +72,7 @@ def add_lora(model: Any, lora: LoraConfig, seed: int) -> Any:
     except (ValueError, TypeError) as error:
         raise UserError(f"lora.target_modules: {error}") from error
     replace_parameter_adapter_forward(model)
+    replace_dora_forward(model)
     return adapted
 
 
@@ -119,13 +128,14 @@ def peft_targets(model: Any, lora: LoraConfig) -> dict[str, Any]:
     if not tensors:  # short names keep `adapter_config.json` readable
         return _peft_default_targets(model, lora) if wanted != ALL_LINEAR else {"target_modules": modules}
     modules, parameters = (_not_trained_in_full(names, lora) for names in (modules, parameters))
-    # As in peft, a fused `gate_up_proj` gets twice the LoRA rank, since it holds two projections.
+    # As in peft, a fused `gate_up_proj` gets twice the LoRA rank, since it holds two projections. Its alpha
+    # grows so that its scaling stays that of the other layers.
     fused = {re.escape(".".join(name.split(".")[-2:])) for name in parameters if name.endswith(FUSED)}
     return {
         "target_modules": [name for name in modules if f"{name}.weight" not in tensors],
         "target_parameters": parameters or None,
         "rank_pattern": dict.fromkeys(fused, 2 * lora.rank),
-        "alpha_pattern": dict.fromkeys(fused, 2 * lora.alpha),
+        "alpha_pattern": dict.fromkeys(fused, (math.sqrt(2) if lora.use_rslora else 2) * lora.alpha),
     }
 
 
