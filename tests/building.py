@@ -142,7 +142,7 @@ def gradients_of(learner, batch, loss, **columns):
     def look(*_):
         seen.update({name: master.grad.cpu().clone() for name, master in learner.weights.masters.items()})
 
-    with learner.optimizer._adamw.register_step_pre_hook(look):
+    with learner.optimizer.parts[0].register_step_pre_hook(look):
         update = learner.update(batch, loss, **columns)
     return update, {name.removeprefix("model."): gradient for name, gradient in seen.items()}
 

@@ -80,8 +80,8 @@ class Exporter:
             self._export_lora_policy(trained, folder)
         else:
             with _write_drafts(folder) as (draft,):
-                model = self._build_meta_model(draft)
-                _assign_trained(model, trained)
+                model = self._build_untrained_model(draft)
+                self._assign_trained(model, trained)
                 self._save(model, model.state_dict(keep_vars=True), self.files, draft)
 
     def export_critic(self, trained: StateDict, folder: Path) -> None:
@@ -119,7 +119,7 @@ class Exporter:
         text_part = TextPart.find(model, config)
         peft_model = add_lora(model, self.lora, seed=0)
         add_token_rows(model, _trained_token_ids(trained))
-        _assign_trained(model, trained)
+        self._assign_trained(model, trained)
 
         adapter = ExportedAdapter.from_peft_model(peft_model)
         model = _merge_trained(peft_model, changes)
@@ -158,13 +158,13 @@ class Exporter:
             model = dequantize_model(load_model(source))
             peft_model = add_lora(model, self.lora, seed=0)
             add_token_rows(model, _trained_token_ids(backbone) if source.add_tokens else [])
-            _assign_trained(model.base_model, backbone)
+            self._assign_trained(model.base_model, backbone)
             model = _merge_trained(peft_model, AdapterChanges())
             files = self._files_for_merged(model, merge_tower_adapters(source))
         with _write_drafts(folder) as (draft,):
             if not self.lora.rank:
-                model = self._build_meta_model(draft)
-                _assign_trained(model.base_model, backbone)
+                model = self._build_untrained_model(draft)
+                self._assign_trained(model.base_model, backbone)
             yield model, files, draft
 
     def _files_for_merged(self, merged: Any, towers: AdaptedTowers) -> ModelFiles:
@@ -182,14 +182,28 @@ class Exporter:
     def _verified_source(self) -> ModelConfig:
         return verify_source(self.source, self.identity)
 
-    def _build_meta_model(self, draft: Path) -> Any:
+    def _build_untrained_model(self, draft: Path) -> Any:
         """Build the model on the meta device, from the config and code that are copied into `draft`.
 
-        The folder of the model that the run started from may have been deleted, so it is not read.
+        The folder of the model that the run started from may have been deleted, so it is not read. Only under
+        `model.freeze` is that model loaded, since a checkpoint does not hold the frozen weights.
         """
+        if self.source.freeze:
+            return load_model(self._verified_source)
         write_files(self.files.files, draft)
         source = ModelConfig(str(draft), trust_remote_code=self.source.trust_remote_code)
         return build_meta_model(source, load_config(source)).requires_grad_(True)
+
+    def _assign_trained(self, model: nn.Module, trained: StateDict) -> None:
+        """Put the trained tensors in place of the model's trainable parameters and its buffers."""
+
+        def choose(name: str, old: nn.Parameter) -> Tensor:
+            is_frozen = not old.requires_grad or (self.source.freeze and name not in trained)
+            return old if is_frozen else trained[name]
+
+        replace_parameters(model, choose)
+        buffers = {name: trained[name] for name, _ in model.named_buffers() if name in trained}
+        model.load_state_dict(buffers, strict=False, assign=True)
 
     def _save(self, model: Any, tensors: StateDict, files: ModelFiles, folder: Path) -> None:
         edited = dict(files.files)
@@ -215,8 +229,9 @@ def verify_source(source: ModelConfig, identity: ModelIdentity | None) -> ModelC
         return source
     source = pin_source(source, identity)
     if changed := describe_difference(identity, identify_model(source)):
+        task = "export the model's frozen weights" if source.freeze else "merge the LoRA adapter"
         raise UserError(
-            "Cannot merge the LoRA adapter, because its base model is not the one that it was trained on: "
+            f"Cannot {task}, because its base model is not the one that it was trained on: "
             f"{changed}. Run `padless export` with `--base` set to the original model."
         )
     return source
@@ -284,13 +299,6 @@ def _merge_trained(peft_model: Any, changes: AdapterChanges) -> Any:
     for name, rows in merge_token_rows(model).items():
         changes.rows[name] |= rows
     return model
-
-
-def _assign_trained(model: nn.Module, trained: StateDict) -> None:
-    """Put the trained tensors in place of the model's trainable parameters and its buffers."""
-    replace_parameters(model, lambda name, old: trained[name] if old.requires_grad else old)
-    buffers = {name: trained[name] for name, _ in model.named_buffers() if name in trained}
-    model.load_state_dict(buffers, strict=False, assign=True)
 
 
 @contextmanager

@@ -17,7 +17,13 @@ from padless.checkpoints.export import (
     verify_source,
 )
 from padless.checkpoints.hub import CARD, HubRepository, Provenance, files_to_push, ignored_files, write_card
-from padless.checkpoints.load import latest_checkpoint, read_state, read_tensors, require_intact
+from padless.checkpoints.load import (
+    latest_checkpoint,
+    read_optimizer_records,
+    read_state,
+    read_tensors,
+    require_intact,
+)
 from padless.checkpoints.migrate import find_unrecorded_base, upgrade_export_config, upgrade_model_files
 from padless.checkpoints.model_files import MANIFEST, PUSH_IGNORE, ModelFiles
 from padless.checkpoints.save import models_to_export
@@ -71,7 +77,7 @@ def export_folders(path: Path, to: Path | None, trust_remote_code: bool, base: s
     checkpoint = (latest_checkpoint(path / "checkpoints") or path).resolve()
     state = read_state(checkpoint)
     source, identity, lora = _read_model_settings(checkpoint, state, trust_remote_code, base)
-    role, tensors = _read_trained_model(checkpoint, state["config"]["optimizer"]["lr"])
+    role, tensors = _read_trained_model(checkpoint)
 
     to = to or checkpoint.parents[1] / f"{'model' if role == 'policy' else role}_{checkpoint.name}"
     folders = [to]
@@ -115,7 +121,9 @@ def _read_model_settings(
     elif base:
         source = replace(source, name_or_path=base)
         identity = identity and identity | {"name_or_path": base}
-    elif lora.rank and "${" in source.name_or_path:  # resolving it could send any variable to the Hub
+    elif (
+        lora.rank or source.freeze
+    ) and "${" in source.name_or_path:  # resolving it could send any variable to the Hub
         raise UserError(
             f"The run's model.name_or_path is the interpolation {source.name_or_path}, which an export does "
             "not resolve. Pass the base model's path or Hub id with --base."
@@ -126,7 +134,7 @@ def _read_model_settings(
     return source, identity, lora
 
 
-def _read_trained_model(checkpoint: Path, policy_lr: float) -> tuple[str, StateDict]:
+def _read_trained_model(checkpoint: Path) -> tuple[str, StateDict]:
     """Return which model to export, "policy" or "critic", and its trained tensors."""
     require_intact(checkpoint)
 
@@ -134,8 +142,9 @@ def _read_trained_model(checkpoint: Path, policy_lr: float) -> tuple[str, StateD
         tensors = read_tensors(checkpoint, prefix, verify=False)
         return {key.removeprefix(prefix): tensor for key, tensor in tensors.items()}
 
-    learning_rates = {"policy": policy_lr, "critic": 1.0}  # only the recipe knows the critic's
-    updated = {role: lr for role, lr in learning_rates.items() if any(read(f"{role}/step/").values())}
+    records = read_optimizer_records(checkpoint)
+    roles: list[str] = [role for role in ("policy", "critic") if role in records]
+    updated = {role: records[role]["lr"] for role in roles if records[role]["has_stepped"]}
     if not updated:
         raise UserError(
             f"{checkpoint} was saved before the first optimizer step, so there is nothing to export."

@@ -23,7 +23,7 @@ from torch import Tensor
 from torch.distributed.checkpoint import FileSystemReader, filesystem, metadata
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
 
-from padless.checkpoints.migrate import upgrade_state
+from padless.checkpoints.migrate import infer_optimizer_records, upgrade_state
 from padless.errors import UserError, first_line
 from padless.parallel.ranks import Ranks
 from padless.paths import quote_override
@@ -63,6 +63,12 @@ def read_state(path: Path) -> dict[str, Any]:
     except DamagedCheckpoint as reason:
         raise _damage_error(path, str(reason), None) from None
     return upgrade_state(state, path)
+
+
+def read_optimizer_records(path: Path) -> dict[str, Any]:
+    """Return the `Optimizer.record()` of each trained model in an intact checkpoint, by the model's name."""
+    state = read_state(path)
+    return state.get("optimizers") or infer_optimizer_records(state, path)
 
 
 def read_tensors(path: Path, prefix: str = "", verify: bool = True) -> dict[str, Tensor]:

@@ -43,6 +43,25 @@ def upgrade_progress(progress: Json) -> Json:
     return {"evaluation": "", "scheduled_evaluation": scheduled} | progress
 
 
+def infer_optimizer_records(state: Json, checkpoint: Path) -> Json:
+    """Return the `optimizers` entry that an earlier release's `state.json` lacks.
+
+    Those releases had only AdamW, whose step counters say whether a model was trained. They did not store a
+    critic's learning rate, which is taken to be above 0.
+    """
+    from padless.checkpoints.load import read_index, read_tensors
+
+    names = {key.partition("/")[0] for key in read_index(checkpoint / "tensors").state_dict_metadata}
+    return {
+        name: {
+            "kind": "adamw",
+            "has_stepped": any(read_tensors(checkpoint, f"{name}/step/", verify=False).values()),
+            "lr": state["config"]["optimizer"]["lr"] if name == "policy" else 1.0,
+        }
+        for name in names
+    }
+
+
 def upgrade_export_config(config: Json) -> tuple[Json, Json]:
     """Return the `model` and `lora` sections of a stored config, with defaults for older runs.
 

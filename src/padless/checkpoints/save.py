@@ -2,7 +2,7 @@
 
 A checkpoint is the folder `checkpoints/step_N/`, which appears by one rename and holds:
 
-    state.json     the run's config and progress, and the checksums of the other files
+    state.json     the run's config and progress, a record of each optimizer, and the other files' checksums
     run_state_*    the tensors of the recipe's `run.state`, if it has any
     tensors/       trained weights and optimizer state, in torch.distributed.checkpoint's format
     model_files/   configs and tokenizer files, which an export needs beside the trained weights
@@ -34,6 +34,7 @@ from padless.checkpoints.load import (
     list_checkpoints,
     parse_state,
     read_index,
+    read_optimizer_records,
     report_as_damage,
     require_intact,
     serialize_state,
@@ -94,14 +95,16 @@ class CheckpointManager:
         self._prune()
         self.ranks.barrier()
 
-    def load(self, path: Path, tensors: StateDict, optional: Collection[str] = ()) -> None:
-        """Load a checkpoint into `tensors` in place, whatever sharding it was saved with.
+    def load(self, path: Path, restore: Callable[[dict[str, Any]], StateDict], optional: Collection[str] = ()) -> None:
+        """Load a checkpoint in place, whatever sharding it was saved with.
 
-        The checksums are verified first, so a damaged checkpoint leaves the tensors unchanged. The tensors
-        named in `optional` keep their values if the checkpoint lacks them.
+        `restore` gets the optimizers' records, and returns the tensors to load into. The checksums are
+        verified first, so a damaged checkpoint changes nothing. The tensors named in `optional` keep their
+        values if the checkpoint lacks them.
         """
         require_intact(path, self.ranks)
         self._intact.add(path)
+        tensors = restore(read_optimizer_records(path))
         with explain_checkpoint_errors(f"Cannot read {path}"):
             if optional:
                 absent = set(optional) - read_index(path / "tensors").state_dict_metadata.keys()
@@ -271,16 +274,17 @@ def _replace_state(checkpoint: Path, state: dict[str, Any], state_files: dict[st
         file.unlink()
 
 
-def checkpoint_tensors(learners: dict[str, Learner]) -> StateDict:
+def checkpoint_tensors(learners: dict[str, Learner], records: dict[str, Any] | None = None) -> StateDict:
     """Return the tensors that a checkpoint stores: trained weights, optimizer state and the policy's buffers.
 
-    The result holds the live tensors, not copies, so loading into them restores the models and their
-    optimizers.
+    The result holds the live tensors, not copies. To load a checkpoint into them, pass its optimizers'
+    `records`, which the optimizers take on.
     """
     tensors = StateDict()
     for name, learner in learners.items():
         if learner.optimizer:
-            tensors |= {f"{name}/{key}": tensor for key, tensor in learner.optimizer.state().items()}
+            state = learner.optimizer.restore(records[name]) if records else learner.optimizer.state()
+            tensors |= {f"{name}/{key}": tensor for key, tensor in state.items()}
     buffers = persistent_buffers(learners["policy"])
     return tensors | {f"policy/weight/{key}": buffer for key, buffer in buffers.items()}
 

@@ -27,6 +27,7 @@ from omegaconf import DictConfig, OmegaConf
 from padless.config.data import BUILT_IN_TASKS
 from padless.config.loss import KTOLossConfig
 from padless.config.run import RunConfig
+from padless.config.train import OptimizerConfig
 from padless.config.tree import Tree, get_nested, iter_leaves, structured_config
 
 LORA_LR_FACTOR = 10
@@ -46,6 +47,7 @@ LEGACY_VALUES: dict[str, Any] = {
     "lora.use_dora": False,
     "lora.use_rslora": False,
     "model.add_tokens": [],
+    "model.freeze": [],
     "model.quantize": None,
     "model.router_aux_loss_coef": 0.0,
     "model.save_precision": "fp32",
@@ -71,7 +73,12 @@ def register_defaults(schema: type) -> None:
 
 @lru_cache(maxsize=32)
 def _build_schema_node(schema: type) -> DictConfig:
-    node = structured_config(schema)
+    # The optimizer's section is open, because `optimizer._target_` takes any keyword arguments. AdamW's
+    # defaults are marked, because only the keys that the user has set are passed to such an optimizer.
+    defaults = structured_config(schema)
+    marked = {key: f"${{default:{defaults.optimizer[key]}}}" for key in ("beta1", "beta2", "eps")}
+    node = cast(DictConfig, OmegaConf.merge(defaults, {"optimizer": marked}))
+    OmegaConf.set_struct(node.optimizer, False)
     # vLLM's log-probs differ from the trainer's, so importance weights are on by default with it. This is set
     # in the schema and not in `conf/`, so that it also applies to users' own YAML files.
     if OmegaConf.select(node, "loss.importance_cap", default="absent") is None:
@@ -114,6 +121,7 @@ def apply_defaults(
     keys that may still be fitted to the data: those set by neither the user, a checkpoint nor a toy dataset.
     """
     unset_warmups = [key for key in ("warmup_steps", "warmup_ratio") if is_default(config["scheduler"][key])]
+    _collect_optimizer_kwargs(config["optimizer"])
     if stored:
         _keep_stored_values(config, stored, overridden)
     if len(unset_warmups) == 1:  # the user chose the other way to give the warm-up
@@ -123,6 +131,18 @@ def apply_defaults(
     if stored or resolved.data.source in BUILT_IN_TASKS:
         return frozenset()
     return frozenset(".".join(key) for key, value in iter_leaves(config) if is_default(value))
+
+
+def _collect_optimizer_kwargs(optimizer: Tree) -> None:
+    """With `optimizer._target_`, move the keys that are its keyword arguments into `optimizer.kwargs`."""
+    if not optimizer["_target_"]:
+        return
+    unset, own_keys = asdict(OptimizerConfig()), ("name", "_target_", "kwargs", *OptimizerConfig.SHARED_KEYS)
+    for key in [key for key in optimizer if key not in own_keys]:
+        value = optimizer.pop(key)
+        if key not in unset or not (value is None or is_default(value)):
+            optimizer["kwargs"][key] = value
+    optimizer |= unset | optimizer
 
 
 def _keep_stored_values(config: Tree, stored: Tree, overridden: Collection[str]) -> None:

@@ -34,6 +34,11 @@ class ModelConfig(LocatedSection):
         None, "nf4", help="`nf4` holds the frozen weights in 4 bits (QLoRA). Training then needs LoRA."
     )
     add_tokens: list[str] = setting([], help="Tokens to add to the tokenizer and the embeddings.")
+    freeze: list[str] = setting(
+        [],
+        help="Globs of the names of parameters that are not trained, as in "
+        "`'model.freeze=[*.embed_tokens.*,*.layers.0.*]'`.",
+    )
     save_precision: str = choice(
         "auto",
         "fp32",
@@ -54,6 +59,8 @@ class ModelConfig(LocatedSection):
         for token in self.add_tokens:
             if not (isinstance(token, str) and token):
                 raise UserError(f"model.add_tokens must be a list of quoted tokens, and it has {token!r}.")
+        if not all(isinstance(glob, str) for glob in self.freeze):
+            raise UserError(f"model.freeze must be a list of globs, not {self.freeze!r}.")
 
 
 @dataclass

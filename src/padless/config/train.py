@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any, ClassVar
 
 from padless.config.fields import Resume, choice, number, setting
 from padless.errors import UserError
@@ -131,7 +132,10 @@ class TrainConfig:
 class OptimizerConfig:
     """The optimizer and its hyperparameters."""
 
-    name: str = choice("adamw", help="The optimizer. Set it with `optimizer=`.")
+    MUON_KEYS: ClassVar = ("momentum", "nesterov", "ns_steps", "adjust_lr_fn")
+    SHARED_KEYS: ClassVar = ("lr", "weight_decay", "lr_scales")  # these mean the same for every optimizer
+
+    name: str = choice("adamw", "adamw_8bit", "muon", help="The optimizer. Set it with `optimizer=`.")
     lr: float = number(
         1e-5,
         at_least=0,
@@ -142,6 +146,61 @@ class OptimizerConfig:
     beta2: float = number(0.999, at_least=0, below=1, help="The decay rate of AdamW's second moment.")
     eps: float = number(1e-8, above=0, help="The term that AdamW adds to its denominator.")
     weight_decay: float = number(0.0, at_least=0, help="The weight decay. It applies to matrices only.")
+    lr_scales: dict[str, float] = setting(
+        {},
+        help="Factors on the learning rate, by globs of parameter names, as in "
+        "`'optimizer.lr_scales={*.mlp.*:0.5}'`. The factors of all globs that match a parameter multiply.",
+    )
+    momentum: float | None = number(None, at_least=0, below=1, help="Muon's momentum. null is 0.95.")
+    nesterov: bool | None = setting(None, help="Whether Muon's momentum is Nesterov's. null is true.")
+    ns_steps: int | None = number(
+        None, at_least=1, below=100, help="The number of Muon's Newton-Schulz iterations. null is 5."
+    )
+    adjust_lr_fn: str | None = choice(
+        None,
+        "match_rms_adamw",
+        "original",
+        help="How Muon scales a matrix's learning rate by its shape, as in `torch.optim.Muon`. null is "
+        "`match_rms_adamw`, with which AdamW's learning rates carry over.",
+    )
+    _target_: str | None = setting(
+        None,
+        help="The import path of a torch optimizer to use instead, such as `torch.optim.SGD`. Any further "
+        "key under `optimizer`, as in `+optimizer.momentum=0.9`, is then a keyword argument for it.",
+    )
+    kwargs: dict[str, Any] = setting(
+        {},
+        help="Keyword arguments for `optimizer._target_`. You need this key only for an argument that "
+        "clashes with a key above, as in `'optimizer.kwargs={eps:[null,0.01]}'`.",
+    )
+
+    def check(self) -> None:
+        for glob, scale in self.lr_scales.items():
+            if not 0 <= scale < math.inf:
+                raise UserError(f"optimizer.lr_scales: the factor of {glob} must be at least 0, not {scale}.")
+        if self._target_ and self.name != "adamw":
+            raise UserError(f"Choose one of optimizer={self.name} and optimizer._target_.")
+        if self.kwargs and not self._target_:
+            raise UserError("optimizer.kwargs needs optimizer._target_.")
+        for key in self.kwargs.keys() & {"lr", "weight_decay"}:
+            raise UserError(f"Set optimizer.{key}, and not {key} in optimizer.kwargs.")
+        if self.muon_options and self.name != "muon":
+            raise UserError(f"optimizer.{next(iter(self.muon_options))} needs optimizer=muon.")
+
+    def switch_to(self, optimizer: Any, **settings: Any) -> "OptimizerConfig":
+        """Return the config of another optimizer, with this one's shared keys unless `settings` has them.
+
+        `optimizer` is an option of `optimizer=`, or a torch optimizer's class or import path.
+        """
+        shared = {key: settings.pop(key, getattr(self, key)) for key in self.SHARED_KEYS}
+        if isinstance(optimizer, str) and "." not in optimizer:
+            return OptimizerConfig(optimizer, **shared, **settings)
+        return OptimizerConfig(_target_=optimizer, kwargs=settings, **shared)
+
+    @property
+    def muon_options(self) -> dict[str, Any]:
+        """The settings of Muon that are not null."""
+        return {key: value for key in self.MUON_KEYS if (value := getattr(self, key)) is not None}
 
 
 @dataclass

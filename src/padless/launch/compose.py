@@ -23,7 +23,7 @@ from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
-from padless.config import RunConfig, validate
+from padless.config import OptimizerConfig, RunConfig, validate
 from padless.config.defaults import apply_defaults, is_computed_default
 from padless.config.env import BUILT_IN_PREFIX
 from padless.config.sources import SETS, SOURCES
@@ -57,7 +57,7 @@ C = TypeVar("C", bound=RunConfig)
 
 # A checkpoint may be untrusted, so a new run started from it never inherits config keys that make code run.
 # These are suffixes, so they also match keys such as `data.sources.math.reward.path`.
-KEYS_THAT_RUN_CODE = ("reward.path", "env.path", "trust_remote_code")
+KEYS_THAT_RUN_CODE = ("reward.path", "env.path", "trust_remote_code", "_target_")
 # Prefixes of the config keys that a new run never inherits from the checkpoint that it starts from.
 NOT_INHERITED = (
     "checkpoint.resume",
@@ -294,6 +294,9 @@ def _inherit_overrides(original: list[str], new: list[str]) -> list[str]:
     """Return the overrides for a new run from a checkpoint: its `original` ones that apply, then `new`."""
     new_keys = set(map(override_key, new))
     dropped = (*NOT_INHERITED, *(keys for option, keys in KEYS_REFUSED_BY_OPTION.items() if option in new))
+    if _optimizer_choice(new) and _optimizer_choice(new) != _optimizer_choice(original):
+        # The old optimizer's own settings would not suit the new one.
+        original = [override for override in original if not _is_for_one_optimizer(override)]
     inherited = [
         override
         for override in original
@@ -317,12 +320,23 @@ def _inherit_overrides(original: list[str], new: list[str]) -> list[str]:
     return [*first, *inherited, *last]
 
 
+def _is_for_one_optimizer(override: str) -> bool:
+    section, _, key = override_key(override).partition(".")
+    return section == "optimizer" and key.partition(".")[0] not in OptimizerConfig.SHARED_KEYS
+
+
+def _optimizer_choice(overrides: list[str]) -> set[str]:
+    """Return the values of the overrides that say which optimizer to use."""
+    keys = ("optimizer", "optimizer.name", "optimizer._target_")
+    return {override.partition("=")[2] for override in overrides if override_key(override) in keys}
+
+
 def _runs_code(override: str) -> bool:
     """Return whether an override might make a user's code run. When in doubt, return True."""
     key, value = override_key(override), override.partition("=")[2].strip()
     settings = {key: value}
     if value.startswith("{"):
-        if not key.startswith((SOURCES, SETS)):
+        if not key.startswith((SOURCES, SETS, "optimizer.")):
             return True
         try:
             mapping = OverridesParser.create().parse_override(override).value()

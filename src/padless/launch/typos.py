@@ -15,7 +15,7 @@ from omegaconf.errors import ConfigAttributeError, ConfigKeyError
 
 from padless.config.hints import find_nearest, suggest_key
 from padless.config.keys import has_key, iter_keys
-from padless.config.tree import iter_leaves, override_key
+from padless.config.tree import get_nested, iter_leaves, override_key
 from padless.errors import UserError
 from padless.launch.arguments import PRINT_ONLY_FLAGS, SWEEP_FLAGS, CommandLine
 from padless.launch.recipe_schema import (
@@ -111,6 +111,8 @@ class _TypoChecker:
         self._check_chosen_names(config, overrides)
         # Hydra checks neither `+key=value` nor a user's top-level YAML file that leaves out the schema.
         values: Any = OmegaConf.to_container(config)
+        if get_nested(values, ("optimizer", "_target_")):  # its constructor judges the other keys
+            del values["optimizer"]
         for key, _ in iter_leaves(values):
             self._check_key(".".join(key))
         for key in (values["hydra"]["sweeper"] or {}).get("params") or {}:

@@ -275,6 +275,18 @@ def local_shard(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
+def zeros_sharded_like(tensor: Tensor, columns: int) -> Tensor:
+    """Return zeros that are sharded as `tensor` is, and have its shape except for the last dimension."""
+    local = local_shard(tensor)
+    zeros = local.new_zeros(*local.shape[:-1], columns)
+    if not isinstance(tensor, DTensor):
+        return zeros
+    full = torch.empty(*tensor.shape[:-1], columns, device="meta")
+    mesh, placements = tensor.device_mesh, tensor.placements
+    sharded = DTensor.from_local(zeros, mesh, placements, shape=full.shape, stride=full.stride())
+    return sharded.to(local.device)  # under CPU offload, `from_local` has moved it to the GPU
+
+
 def unshard_tensor(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
     """Return the full tensor, detached, with this device and dtype.
 

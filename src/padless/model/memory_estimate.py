@@ -19,11 +19,13 @@ from padless.model.limits import attention_windows
 from padless.model.loading import build_meta_model, load_config
 from padless.model.lora.apply import adapted_parameters, add_lora
 from padless.model.lora.nf4 import BYTES_PER_WEIGHT, layers_to_quantize, stored_nf4_config
+from padless.model.parameters import freeze
 
 MAX_TOKEN_BUDGET = 32768  # at this size, a microbatch's fixed overhead is about 2% of its time
 TOKEN_BUDGET_STEP = 256
 USABLE = 0.93  # the usable fraction of a GPU's memory. The rest goes to CUDA, NCCL and fragmentation
 GIB = 2**30
+ADAMW_BYTES, ADAMW_8BIT_BYTES = 8.0, 2.05  # of optimizer state, per trained weight
 IN_4_BITS = "hold the frozen weights in 4 bits"
 
 
@@ -76,6 +78,9 @@ class MemoryEstimate:
     ranks: int
     generates: bool
     teachers: tuple[TeacherSize, ...] = ()
+    # For each trained model, the policy first and then any critics: its optimizer's bytes per trained weight.
+    optimizer_bytes: tuple[float, ...] = (ADAMW_BYTES,)
+    references: int = 0  # the frozen copies of the starting model that the recipe asks for
     quantized: bool = False
     adapted_experts: int = 0  # the weights of one block's experts, if they have adapters
     chunked_head: bool = True  # whether the LM head computes logits in chunks
@@ -88,16 +93,24 @@ class MemoryEstimate:
     def from_config(
         cls, cfg: RunConfig, model_config: Any, dtype: torch.dtype, ranks: int, generates: bool
     ) -> "MemoryEstimate":
-        """Build the estimate from a copy of the model on the meta device. `ranks` is the world size."""
+        """Build the estimate from a copy of the model on the meta device. `ranks` is the world size.
+
+        It assumes AdamW, and the critic or reference that the config's `loss` names.
+        """
         model = build_meta_model(cfg.model, model_config).requires_grad_(not cfg.eval_only)
         linear = _quantizable_weights(model, model_config)
         quantized = bool(cfg.model.quantize or stored_nf4_config(model_config))
         if cfg.lora.rank:
             add_lora(model, cfg.lora, cfg.seed)
+        freeze(model, cfg.model.freeze)
         teachers = tuple(map(TeacherSize.from_source, cfg.teachers.values()))
         text, counts = model_config.get_text_config(), _count_parameters(model, linear)
         experts = [sum(map(torch.numel, adapted_parameters(block))) for block in transformer_blocks(model)]
-        return cls(cfg, text, *counts, dtype, ranks, generates, teachers, quantized, max(experts, default=0))
+        options: dict[str, Any] = {"quantized": quantized, "adapted_experts": max(experts, default=0)}
+        others = () if cfg.eval_only else getattr(getattr(cfg, "loss", None), "models", ())
+        options["optimizer_bytes"] = (ADAMW_BYTES,) * (2 if "critic" in others else 1)
+        options["references"] = int("reference" in others)
+        return cls(cfg, text, *counts, dtype, ranks, generates, teachers, **options)
 
     @property
     def state_bytes(self) -> int:
@@ -216,6 +229,10 @@ class MemoryEstimate:
         """List the config changes that would fit the weights and optimizer state in `memory` bytes."""
         cfg, room, ways = self.cfg, USABLE * memory, []
         adapted, needs_lora = self, not (cfg.lora.rank or cfg.eval_only)
+        if needs_lora and self.optimizer_bytes[0] == ADAMW_BYTES:
+            in_8_bits = replace(self, optimizer_bytes=(ADAMW_8BIT_BYTES,) * len(self.optimizer_bytes))
+            if (size := in_8_bits.state_bytes) <= room:
+                ways.append(f"keep AdamW in 8 bits (optimizer=adamw_8bit needs about {size / GIB:,.1f} GiB)")
         if needs_lora:
             frozen = {name: getattr(self, name)._replace(trained=0) for name in ("model", "root", "block")}
             adapted = replace(self, cfg=replace(cfg, lora=replace(cfg.lora, rank=1)), **frozen)
@@ -260,13 +277,11 @@ class MemoryEstimate:
     def _resident_bytes(self) -> int:
         """The bytes held between updates: every model's weights, and the optimizer state."""
         size, frozen = self.dtype.itemsize, self.model.unquantized(self.quantized) - self.model.trained
-        # Bytes per trained weight: an fp32 master copy and Adam's two moments. Without FSDP, a copy in the
-        # compute dtype is kept too.
-        per_trained = 12 + (size if size < 4 and not self._sharded else 0)
-        other_models = () if self.cfg.eval_only else getattr(getattr(self.cfg, "loss", None), "models", ())
-        copies = 2 if "critic" in other_models else 1
+        # A trained weight has an fp32 master copy. Without FSDP, a copy in the compute dtype is kept too.
+        per_trained, copies = 4 + (size if size < 4 and not self._sharded else 0), len(self.optimizer_bytes)
         learners = copies * (per_trained * self.model.trained + size * frozen)
-        reference = size * self.model.all if "reference" in other_models and not self.cfg.lora.rank else 0
+        learners += int(sum(self.optimizer_bytes) * self.model.trained)
+        reference = 0 if self.cfg.lora.rank else self.references * size * self.model.all
         sharded = self._per_rank(learners + reference + size * sum(teacher.all for teacher in self.teachers))
         packed = sum(teacher.packed for teacher in self.teachers)
         if self.quantized:

@@ -9,6 +9,7 @@ from padless.errors import UserError
 from padless.logging.logger import Logger
 from padless.model.validation import refuse_requantization
 from padless.parallel.ranks import Ranks, resolve_shard_size
+from padless.paths import bundled
 from padless.run.dry_run import dry_run
 from padless.run.eval_only import EvalOnlyLoop, prepare_eval_jobs
 from padless.run.evaluation import require_held_out_data
@@ -118,7 +119,8 @@ def run_recipe(
     if cfg.dry_run:
         with _start_job(cfg, spec, invocation, ranks) as logger:
             job = prepare_job(resolve_shard_size(cfg, ranks), spec)
-            dry_run(fit_defaults_to_data(job, invocation), ranks, logger)
+            is_bundled = invocation.script.parent == bundled("recipes")  # its `loss` names all its models
+            dry_run(fit_defaults_to_data(job, invocation), ranks, logger, None if is_bundled else train)
     else:
         with suppress(OutputComplete), build_run(cfg, spec, invocation, ranks) as run:
             # The recipe is skipped if `eval_only` could load the data only as prompts to score by reward.

@@ -1,6 +1,10 @@
 """`dry_run=true`: splits every step into microbatches as training would, and reports padding and memory."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from itertools import groupby
+from typing import Any
+from unittest.mock import Mock
 
 import numpy as np
 import torch
@@ -9,10 +13,10 @@ from rich.table import Table
 from rich.text import Text
 
 from padless.batch import Batch, Example, Sequence
-from padless.config import SamplerConfig
+from padless.config import SamplerConfig, TeacherConfig
 from padless.data.loader import build_sampler
 from padless.data.samplers import BatchSampler
-from padless.errors import UserError
+from padless.errors import UserError, first_line
 from padless.layout.microbatch import DENSE_LAYOUTS, LAYOUTS
 from padless.layout.padding_stats import PaddingStats
 from padless.layout.plan import Planner
@@ -24,6 +28,7 @@ from padless.model.memory_estimate import GIB
 from padless.parallel.ranks import Ranks
 from padless.report.layout_picture import build_layout_picture
 from padless.run.job import Job
+from padless.run.memory import RecipeModels
 from padless.run.summary import describe_sampler, describe_sources
 from padless.terminal import console, printable
 
@@ -33,10 +38,10 @@ MAX_SHOWN_CHARACTERS = 600  # of each supervised or unsupervised span of the exa
 StepStats = dict[tuple[str, str], list[PaddingStats]]  # each step's padding, by sampler and layout
 
 
-def dry_run(job: Job, ranks: Ranks, logger: Logger) -> None:
+def dry_run(job: Job, ranks: Ranks, logger: Logger, train: Callable[[Any], None] | None = None) -> None:
     """Print and log how many tokens the run would compute with each sampler and padding layout.
 
-    No weights are loaded.
+    No weights are loaded. `train` is the function of a user's recipe, whose models are then counted too.
     """
     if not logger.folder:  # only the main rank has one
         return
@@ -46,7 +51,9 @@ def dry_run(job: Job, ranks: Ranks, logger: Logger) -> None:
     layout = layouts[-1] if cfg.padding.name == "auto" else cfg.padding.name
     if layout not in layouts:
         raise UserError(f"padding={layout} is wrong for this model: {why_unpackable}. Use padding=auto.")
-    gpu_budget, memory_text = _estimate_gpu_memory(job, world_size, ranks.device)
+    models = RecipeModels(job)
+    models.validate()
+    gpu_budget, memory_text = _estimate_gpu_memory(models, world_size, ranks.device, train)
     planner = job.build_planner(layout, world_size, gpu_budget)
 
     picture = build_layout_picture(_build_batch(job, job.sampler, step=1), planner)
@@ -67,12 +74,15 @@ def dry_run(job: Job, ranks: Ranks, logger: Logger) -> None:
     _print_comparison(stats, layouts, cfg.sampler.name, layout)
 
 
-def _estimate_gpu_memory(job: Job, world_size: int, device: torch.device) -> tuple[int | None, str | None]:
+def _estimate_gpu_memory(
+    models: RecipeModels, world_size: int, device: torch.device, train: Callable[[Any], None] | None
+) -> tuple[int | None, str | None]:
     """Return the default `microbatch.max_tokens`, and a line of text on the GPU memory that the run needs.
 
     Both assume a GPU with `assume.gpu_gib` GiB if that is set, or else the real GPU. With neither, both are
     None.
     """
+    job = models.job
     precision = job.cfg.train.precision
     if job.cfg.assume.gpu_gib:
         memory, precision = int(job.cfg.assume.gpu_gib * GIB), precision.replace("auto", "bf16")
@@ -81,11 +91,50 @@ def _estimate_gpu_memory(job: Job, world_size: int, device: torch.device) -> tup
     else:
         return None, None
     dtype = compute_dtype(precision, device)
-    estimate = job.estimate_memory(dtype, world_size).keep_gathered_if_possible(memory)
+    failure = _record_models(models, train) if train else None
+    estimate = models.count_in(job.estimate_memory(dtype, world_size)).keep_gathered_if_possible(memory)
     text = f"{estimate}, of {memory / GIB:,.1f} GiB; computing in {PRECISIONS[dtype]}"
     if estimate.state_bytes > memory:
         text += f"\nThat does not fit. {estimate.advice(memory)}"
+    if failure:
+        text += f"\nThat may lack some of the recipe's models, as it cannot start without weights: {failure}"
     return estimate.token_budget(memory), text
+
+
+class _ReachedLoop(BaseException):
+    """Ends a recipe when it calls `run.steps()`."""
+
+
+def _record_models(models: RecipeModels, train: Callable[[Any], None]) -> str | None:
+    """Run a recipe up to its loop, with mocks for its models, and record in `models` which it asks for.
+
+    Return the error that stopped it earlier, if one did.
+    """
+    job = models.job
+
+    def reference(*_: Any, **__: Any) -> Mock:
+        models.references += 1
+        return Mock()
+
+    def teacher(cfg: TeacherConfig) -> Mock:
+        if cfg.source not in job.cfg.teachers.values():
+            models.teachers.append(cfg.source)
+        return Mock()
+
+    def set_optimizer(learner: Mock, optimizer: Any, **settings: Any) -> None:
+        models.set_optimizer(learner.role, optimizer, **settings)
+
+    policy, steps = Mock(role="policy"), Mock(side_effect=_ReachedLoop)
+    recorder = Mock(policy=policy, reference=reference, teacher=teacher, set_optimizer=set_optimizer)
+    recorder.critic = lambda lr: Mock(role=models.add_critic(lr))
+    run = Mock(cfg=job.cfg, job=job, last_step=job.num_steps, state={})
+    run.configure_mock(policy=policy, models=recorder, steps=steps)
+    try:
+        with suppress(_ReachedLoop):
+            train(run)
+    except Exception as error:
+        return first_line(error)
+    return None
 
 
 def _summarise(job: Job, planner: Planner, memory_text: str | None) -> dict[str, str]:

@@ -160,6 +160,7 @@ class TrainingLoop:
         if not self.state.step:
             return
         stored = self._identity | {"wandb_id": self._wandb_id, "progress": vars(self.state)}
+        stored["optimizers"] = {name: each.record() for name, each in self.models.optimizers.items()}
         stored["fingerprint"] = self.job.data.fingerprint  # more may have been read since the start
         stored["run_state"] = self._snapshot.entry
         manager, tensors = checkpoints or self.checkpoints, self.models.tensors()
@@ -368,7 +369,7 @@ class TrainingLoop:
 
     def _load(self, checkpoint: Path, keeps_scores: bool = False) -> None:
         # If the checkpoint's recipe had no moving reference, that reference begins as the starting model.
-        self.checkpoints.load(checkpoint, self.models.tensors(), optional=self.models.moving_tensors())
+        self.checkpoints.load(checkpoint, self.models.restore, optional=self.models.moving_tensors())
         for learner in self.models.trained.values():
             learner.weights.refresh()
         for reference in self.models.moving.values():

@@ -7,16 +7,22 @@ import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
-from padless.config import RunConfig
+from padless.config import ModelConfig, OptimizerConfig, RunConfig, validate
 from padless.errors import UserError
-from padless.model.loading import compute_dtype
-from padless.model.memory_estimate import GIB, MemoryEstimate
+from padless.model.loading import build_meta_model, compute_dtype
+from padless.model.lora.apply import add_lora
+from padless.model.lora.token_rows import add_token_rows
+from padless.model.memory_estimate import ADAMW_BYTES, GIB, MemoryEstimate, TeacherSize
+from padless.model.parameters import freeze_and_check
+from padless.optim import optimizer_class
 from padless.parallel.device import free_gpu_memory, reset_peak_gpu_memory
 from padless.parallel.ranks import Ranks
 from padless.run.job import Job
@@ -39,6 +45,13 @@ class GpuMemory:
         """Return a copy in which the keyword arguments replace fields of the memory estimate."""
         return replace(self, estimate=replace(self.estimate, **changes))
 
+    def fit(self, estimate: MemoryEstimate) -> "GpuMemory":
+        """Return a copy with this estimate, or raise if its weights and optimizer state cannot fit."""
+        gpu = replace(self, estimate=replace(estimate, stays_gathered=False))
+        if gpu.estimate.state_bytes > gpu.free:
+            raise UserError(f"This run needs {gpu}. {gpu.estimate.advice(gpu.free)}")
+        return replace(gpu, estimate=gpu.estimate.keep_gathered_if_possible(gpu.total))
+
     def __str__(self) -> str:
         return (
             f"{self.estimate}, and {self.free / GIB:,.1f} of the GPU's {self.total / GIB:,.1f} GiB are free"
@@ -56,17 +69,76 @@ class GpuMemory:
             ) from error
 
 
+@dataclass
+class RecipeModels:
+    """The models that a recipe has asked `run.models` for, as far as their memory goes."""
+
+    job: Job
+    optimizers: dict[str, OptimizerConfig] = field(default_factory=dict)  # by the trained model's name
+    references: int = 0
+    teachers: list[ModelConfig] = field(default_factory=list)  # those that the config has no section for
+
+    def add_critic(self, lr: float) -> str:
+        """Count a critic, and return its name."""
+        count = sum(name != "policy" for name in self.optimizers)
+        name = f"critic_{count + 1}" if count else "critic"
+        self.optimizers[name] = replace(self.job.cfg.optimizer, lr=lr)
+        return name
+
+    def set_optimizer(self, name: str, optimizer: Any, **settings: Any) -> OptimizerConfig:
+        """Count another optimizer for the trained model `name`, and return its config."""
+        cfg = self.optimizers.get(name, self.job.cfg.optimizer).switch_to(optimizer, **settings)
+        validate(cfg, "optimizer.")
+        self.optimizers[name] = cfg
+        return cfg
+
+    def count_in(self, estimate: MemoryEstimate) -> MemoryEstimate:
+        """Return the estimate with these models. Those that it expects already are not counted twice."""
+        cfg = self.job.cfg
+        if cfg.eval_only:
+            return estimate
+        expected = ["policy", "critic"][: len(estimate.optimizer_bytes)]
+        optimizers = dict.fromkeys(expected, cfg.optimizer) | self.optimizers
+        return replace(
+            estimate,
+            optimizer_bytes=tuple(map(self._bytes_per_weight, optimizers.values())),
+            references=max(self.references, estimate.references),
+            teachers=(*estimate.teachers[: len(cfg.teachers)], *map(TeacherSize.from_source, self.teachers)),
+        )
+
+    def validate(self) -> None:
+        """Raise, without loading weights, if a glob matches nothing or the optimizer cannot be built."""
+        cfg = self.job.cfg
+        if cfg.model.freeze or cfg.optimizer != OptimizerConfig(lr=cfg.optimizer.lr):
+            optimizer_class(cfg.optimizer).bytes_per_weight(cfg.optimizer, self._meta_model)
+
+    @cached_property
+    def _meta_model(self) -> Any:
+        """The policy on the meta device, with the parameters that a run adds and freezes."""
+        cfg = self.job.cfg
+        model = build_meta_model(cfg.model, self.job.model_config)
+        if cfg.lora.rank:
+            add_lora(model, cfg.lora, cfg.seed)
+            add_token_rows(model, [0] if cfg.lora.tokens else [])
+        if not self.job.spec.can_generate:
+            model.score = nn.Linear(1, 1, bias=False, device="meta")
+        freeze_and_check(model, cfg)
+        return model
+
+    def _bytes_per_weight(self, optimizer: OptimizerConfig) -> float:
+        if optimizer.name == "adamw" and not optimizer._target_:  # which needs no model to be built
+            return ADAMW_BYTES
+        return optimizer_class(optimizer).bytes_per_weight(optimizer, self._meta_model)
+
+
 def measure_gpu_memory(job: Job, ranks: Ranks, dtype: torch.dtype) -> GpuMemory | None:
     """Return the GPUs' memory, or None on a CPU. Raise if the weights and optimizer state cannot fit."""
     if ranks.device.type != "cuda":
         return None
-    estimate = job.estimate_memory(dtype, ranks.size)
+    estimate = RecipeModels(job).count_in(job.estimate_memory(dtype, ranks.size))
     total = torch.cuda.get_device_properties(ranks.device).total_memory
     totals, frees = zip(*ranks.gather((total, free_gpu_memory(ranks.device))))
-    gpu = GpuMemory(estimate, min(totals), min(frees))
-    if estimate.state_bytes > gpu.free:
-        raise UserError(f"This run needs {gpu}. {estimate.advice(gpu.free)}")
-    return replace(gpu, estimate=estimate.keep_gathered_if_possible(gpu.total))
+    return GpuMemory(estimate, min(totals), min(frees)).fit(estimate)
 
 
 def common_dtype(job: Job, ranks: Ranks) -> torch.dtype:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from padless.checkpoints.save import checkpoint_tensors
-from padless.config import ModelConfig, TeacherConfig
+from padless.config import ModelConfig, OptimizerConfig, TeacherConfig
 from padless.engines.local.engine import LocalEngine
 from padless.engines.local.select_decoder import DecoderChoice, accelerate_decoder, select_decoder
 from padless.errors import UserError
@@ -22,7 +22,7 @@ from padless.model.activation_checkpoint import apply_activation_checkpointing
 from padless.model.blocks import run_in_fp32
 from padless.model.classifier import build_classifier, init_score_weight, is_classifier, load_score_weight
 from padless.model.compile import Compiler, check_compiled
-from padless.model.fsdp import ParallelModel, ReplicatedModel, S, ShardedModel
+from padless.model.fsdp import ParallelModel, ReplicatedModel, S, ShardedModel, local_shard
 from padless.model.heads import Critic, Policy, RewardModel
 from padless.model.identity import describe_difference, identify_model
 from padless.model.limits import why_not_in_bf16
@@ -30,15 +30,16 @@ from padless.model.loading import is_quantized, load_model
 from padless.model.lora.apply import add_lora, disable_adapters
 from padless.model.lora.nf4 import describe_quantization, nf4_layers
 from padless.model.lora.token_rows import add_token_rows, tokens_to_train
+from padless.model.parameters import freeze, freeze_and_check, require_matches
 from padless.model.routers import RouterLoss
 from padless.model.select_kernels import CHUNKED_HEAD, SEQUENCE_SPLITTING, FastPathChecks, select_nf4_kernel
 from padless.model.self_check import Probe
 from padless.model.vocabulary import resize_vocabulary
-from padless.optim import Optimizer
+from padless.optim import Optimizer, optimizer_class
 from padless.parallel.ranks import Ranks
 from padless.run.autotune import autotune_microbatches
 from padless.run.job import Job
-from padless.run.memory import GpuMemory
+from padless.run.memory import GpuMemory, RecipeModels
 from padless.run.moving_reference import MovingReference
 from padless.run.startup_checks import FastPaths, select_fast_paths
 from padless.terminal import show_progress
@@ -74,6 +75,7 @@ class Models:
         self.has_reference = self.training_has_begun = False
         self._trains = not self.cfg.eval_only
         self._learners: list[Learner] = []  # all that share the policy's planner
+        self._asked_for = RecipeModels(job)
 
         # Load the policy, and check the fast kernels on it before LoRA, casting and sharding change it.
         policy = Policy(self._load(self.cfg.model), None, job.temperature)
@@ -98,7 +100,9 @@ class Models:
 
         self.planner = self._build_planner()
         module = policy if job.spec.can_generate else self._build_reward_model(policy)
-        self.policy = self._build_trained(module, self.cfg.optimizer.lr)
+        if self._trains:
+            freeze_and_check(module, self.cfg)
+        self.policy = self._build_trained(module, self.cfg.optimizer)
         self.trained = {"policy": self.policy}  # checkpoints and exports hold all of these
         if job.routers and self._trains:
             self.policy.router_loss = RouterLoss(job.routers, self.policy.weights)
@@ -127,6 +131,8 @@ class Models:
             scoring = partial(disable_adapters, self.policy.weights.module)
             reference = self._add_learner(self.policy.weights, scoring=scoring)
         else:
+            self._asked_for.references += 1
+            self._update_memory_estimate()
             reference = self._add_learner(self._parallelize(self._load_frozen_policy(self.cfg.model)))
         return self._compile(reference, "reference")
 
@@ -150,6 +156,8 @@ class Models:
         source = cfg.source
         if source not in self.cfg.teachers.values():  # `prepare_job` has validated those
             self.job.validate_teacher(source)
+            self._asked_for.teachers.append(source)
+            self._update_memory_estimate()
         if self._trains:
             _require_different_weights(self.job, source)
 
@@ -172,14 +180,31 @@ class Models:
     def critic(self, lr: float) -> Learner:
         """Return a copy of the starting model with a value head and an optimizer of its own."""
         if not self._trains:
-            return cast(Learner, _LazyLearner(partial(self._build_critic, lr)))
+            return cast(Learner, _LazyLearner(partial(self._build_critic, self.cfg.optimizer)))
         if self.training_has_begun:
             raise UserError(
                 "Build the critic before the loop over run.steps(), so that checkpoints include it."
             )
-        name = "critic" if len(self.trained) == 1 else f"critic_{len(self.trained)}"
-        self.trained[name] = self._build_critic(lr)
+        name = self._asked_for.add_critic(lr)
+        self._update_memory_estimate()
+        self.trained[name] = self._build_critic(self._asked_for.optimizers[name])
         return self.trained[name]
+
+    def set_optimizer(self, learner: Learner, optimizer: Any, **settings: Any) -> None:
+        """Give the policy or a critic another optimizer: a name such as "muon", or a torch optimizer's class.
+
+        `settings` are keys of the config's `optimizer` section, or the class's keyword arguments. `lr`,
+        `weight_decay` and `lr_scales` stay as they were, unless they are among them.
+        """
+        if not self._trains:
+            return
+        name = next((name for name, trained in self.trained.items() if trained is learner), None)
+        if self.training_has_begun or not name:
+            raise UserError("set_optimizer takes the policy or a critic, before the loop over run.steps().")
+        require_matches(learner.weights.module, "lr_scales", settings.get("lr_scales", ()))
+        cfg = self._asked_for.set_optimizer(name, optimizer, **settings)
+        self._update_memory_estimate()
+        learner.optimizer = self._build_optimizer(learner.weights, cfg)
 
     @cached_property
     def engine(self) -> "LocalEngine | VllmEngine":
@@ -190,7 +215,7 @@ class Models:
         return LocalEngine(self.policy.weights, self.decoder, self.job.chat, self.cfg.rollout)
 
     def tensors(self) -> dict[str, Tensor]:
-        """Return the live weights and optimizer state that a checkpoint saves, and loads into."""
+        """Return the live weights and optimizer state that a checkpoint saves."""
         return checkpoint_tensors(self.trained) | self.moving_tensors()
 
     def moving_tensors(self) -> dict[str, Tensor]:
@@ -201,10 +226,31 @@ class Models:
             for key, master in reference.masters.items()
         }
 
+    @property
+    def optimizers(self) -> dict[str, Optimizer]:
+        return {name: learner.optimizer for name, learner in self.trained.items() if learner.optimizer}
+
+    def restore(self, records: dict[str, Any]) -> dict[str, Tensor]:
+        """Take on a checkpoint's `Optimizer.record()`s, and return the live tensors to load the rest into."""
+        for name, optimizer in self.optimizers.items():
+            if name not in records:
+                raise UserError(f"The recipe trains a {name}, which the checkpoint does not have.")
+            if not optimizer.can_continue(records[name]):
+                self._say(f"The {name}'s optimizer is not the checkpoint's, so its state starts afresh.")
+        return checkpoint_tensors(self.trained, records) | self.moving_tensors()
+
     def autotune_token_budget(self, gpu: GpuMemory) -> None:
         """Lower the token budget until microbatches fit on the GPU. Call it once all models are built."""
         with self._explain_out_of_memory():
-            self.tensors()  # allocates the optimizers' moments, which the trial must leave room for
+            # The trial must leave room for the optimizers' state. A torch optimizer of the user's creates it
+            # only in its first step, so a tensor of that size stands in.
+            state_bytes = 0
+            for optimizer, per_weight in zip(self.optimizers.values(), gpu.estimate.optimizer_bytes):
+                optimizer.allocate()
+                if optimizer.cfg._target_ and not self.cfg.distributed.cpu_offload:
+                    masters = optimizer.weights.masters.values()
+                    state_bytes += int(per_weight * sum(local_shard(master).numel() for master in masters))
+            _stand_in = torch.empty(state_bytes, dtype=torch.uint8, device=self.ranks.device)
         trained = list(self.trained.values())
         try:
             planner = autotune_microbatches(self.job, trained, gpu)
@@ -216,6 +262,23 @@ class Models:
         if planner.across_passes != self.planner.across_passes:
             reason = "the keys and values that it keeps do not fit in the GPU's memory"
             self.checks.refused[SEQUENCE_SPLITTING] = reason
+        self._use_planner(planner)
+
+    def _update_memory_estimate(self) -> None:
+        """Count a model that the recipe has asked for. Raise if it cannot fit, or else make room for it."""
+        if not self.gpu or self.training_has_begun:
+            return
+        if (estimate := self._asked_for.count_in(self.gpu.estimate)) != self.gpu.estimate:
+            self.gpu = self.gpu.fit(estimate)
+            self._use_planner(self._build_planner())
+            self._keep_gathered(self.gpu.estimate.stays_gathered)
+
+    def _keep_gathered(self, stays_gathered: bool) -> None:
+        for learner in self._learners:
+            if isinstance(learner.weights, ShardedModel):
+                learner.weights.keep_gathered(stays_gathered)
+
+    def _use_planner(self, planner: Planner) -> None:
         self.planner = planner
         for learner in self._learners:
             learner.planner = planner
@@ -232,9 +295,7 @@ class Models:
         keeps_logits = isinstance(policy, Policy) and policy.head and policy.head.keeps_all_chunks
         if keeps_logits:
             policy.head = replace(policy.head, keeps_all_chunks=False)
-        for learner in self._learners:
-            if isinstance(learner.weights, ShardedModel):
-                learner.weights.keep_gathered(False)
+        self._keep_gathered(False)
         self.gpu = gpu.assuming(stays_gathered=False)
         return bool(keeps_logits or gpu.estimate.stays_gathered)
 
@@ -257,12 +318,13 @@ class Models:
         frozen.copy_kernels_from(policy)
         return frozen
 
-    def _build_critic(self, lr: float) -> Learner:
+    def _build_critic(self, optimizer: OptimizerConfig) -> Learner:
         model = self._load(self.cfg.model)
         critic = Critic(model, self.cfg.seed)
         critic.copy_kernels_from(self.policy.weights.module)
         self._add_lora(model, self._trained_token_ids if self.cfg.model.add_tokens else [])
-        return self._compile(self._build_trained(critic, lr), "critic")
+        freeze(critic, self.cfg.model.freeze)
+        return self._compile(self._build_trained(critic, optimizer), "critic")
 
     def _build_reward_model(self, policy: Policy) -> RewardModel:
         """Build a reward model by putting a score head on the already checked backbone of `policy`."""
@@ -299,7 +361,7 @@ class Models:
             add_lora(model, self.cfg.lora, self.cfg.seed)
         return token_ids if add_token_rows(model, token_ids) else []
 
-    def _build_trained(self, module: S, lr: float) -> Learner:
+    def _build_trained(self, module: S, optimizer: OptimizerConfig) -> Learner:
         """Wrap a module and a new optimizer in a `Learner`, which trains it. Under `eval_only`, freeze it."""
         if not self._trains:
             return self._add_learner(self._parallelize(module.requires_grad_(False)))
@@ -307,8 +369,10 @@ class Models:
             # Do this before sharding, which copies the module for measuring peak memory.
             apply_activation_checkpointing(module)
         weights = self._parallelize(module)
-        optimizer = Optimizer(weights, replace(self.cfg.optimizer, lr=lr), self.cfg.train.max_grad_norm)
-        return self._add_learner(weights, optimizer=optimizer)
+        return self._add_learner(weights, optimizer=self._build_optimizer(weights, optimizer))
+
+    def _build_optimizer(self, weights: ParallelModel[Any], cfg: OptimizerConfig) -> Optimizer:
+        return optimizer_class(cfg)(weights, cfg, self.cfg.train.max_grad_norm)
 
     def _add_learner(self, weights: ParallelModel[Any], **options: Any) -> Learner:
         self._learners.append(Learner(weights, self.planner, self.layout, **options))

@@ -31,7 +31,8 @@ from padless.run.state import TrainState
 from padless.terminal import show_progress
 from padless.worker.imports import source_digest
 
-NAMED_ENTRIES = ("reward.weights.", SOURCES, SETS)  # mappings whose keys the user chooses, and may add to
+# Mappings whose keys the user chooses, and may add to. A key that a checkpoint lacks counts as null there.
+NAMED_ENTRIES = ("reward.weights.", "optimizer.", SOURCES, SETS)
 
 Changes = dict[str, str]  # for each config key that differs from the checkpoint's, a sentence that says how
 

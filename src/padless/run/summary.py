@@ -1,6 +1,7 @@
 """What a run prints about itself: the start-up summary, and a completion before and after training."""
 
 import warnings
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -48,6 +49,7 @@ def summarise_run(
         "added": " ".join(job.cfg.model.add_tokens),
         "data": "\n".join([sizes, *describe_sources(job), *job.data.notes]),
         "sampler": None if num_steps is None else describe_sampler(job, num_steps),
+        "optimizer": "\n".join(_describe_optimizers(models)),
         "layout": _describe_layout(models),
         "precision": _describe_precision(models, trains),
         "device": _describe_device(models),
@@ -91,6 +93,9 @@ def _describe_model(models: Models, trains: bool) -> str:
         num_trained = sum(master.numel() for master in weights.masters.values())
         text += f", LoRA of rank {cfg.lora.rank} ({num_trained:,} trained)"
         text += f" on {adapted_fraction(weights.module.model):.1%} of the weights"
+    elif cfg.model.freeze and trains:
+        num_trained = sum(master.numel() for master in weights.masters.values())
+        text += f", with {num_trained:,} of {weights.module.model.num_parameters():,} weights trained"
     if models.trained_tokens:
         text += f", and the rows of {' '.join(models.trained_tokens)}"
     if trains and models.job.routers:
@@ -98,6 +103,13 @@ def _describe_model(models: Models, trains: bool) -> str:
     elif trains and has_experts(weights.module):
         text += "; no load-balancing loss"
     return text
+
+
+def _describe_optimizers(models: Models) -> Iterator[str]:
+    """Yield a line for each optimizer that is not plain AdamW."""
+    for name, optimizer in models.optimizers.items():
+        if optimizer.cfg.name != "adamw" or optimizer.cfg._target_:
+            yield f"{name}: {optimizer}"
 
 
 def _describe_precision(models: Models, trains: bool) -> str:

@@ -1,0 +1,2 @@
+# Muon for the matrices inside the transformer blocks, and AdamW for the embeddings, the head and the vectors.
+name: muon
