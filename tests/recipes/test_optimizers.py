@@ -16,7 +16,7 @@ from tests.tiny import tiny_tokenizer
 SAVING = ["checkpoint.every=2", "checkpoint.keep=null"]
 FROZEN = "model.freeze=[*.embed_tokens.*,*.layers.0.*]"
 OWN_MODELS = """
-    run.models.reference()
+    run.models.moving_reference()
     run.models.set_optimizer(run.models.critic(1e-3), "torch.optim.SGD")
     for step in run.steps("""
 
@@ -98,4 +98,4 @@ def test_the_dry_run_counts_the_optimizer_frozen_weights_and_a_recipes_own_model
     assert gib("8bit", "optimizer=adamw_8bit") == 12
     assert gib("frozen", "optimizer=muon", "model.freeze=[*.layers.0.*,*.layers.1.*]") == (14 + 2) / 2
     script = edited("sft", "\n    for step in run.steps(", OWN_MODELS, tmp_path)
-    assert gib("own", script=script) == 18 + 2 + 6
+    assert gib("own", script=script) == 18 + 6 + 6

@@ -34,7 +34,6 @@ from padless.checkpoints.load import (
     list_checkpoints,
     parse_state,
     read_index,
-    read_optimizer_records,
     report_as_damage,
     require_intact,
     serialize_state,
@@ -95,16 +94,18 @@ class CheckpointManager:
         self._prune()
         self.ranks.barrier()
 
-    def load(self, path: Path, restore: Callable[[dict[str, Any]], StateDict], optional: Collection[str] = ()) -> None:
+    def load(
+        self, path: Path, tensors: StateDict | Callable[[], StateDict], optional: Collection[str] = ()
+    ) -> None:
         """Load a checkpoint in place, whatever sharding it was saved with.
 
-        `restore` gets the optimizers' records, and returns the tensors to load into. The checksums are
-        verified first, so a damaged checkpoint changes nothing. The tensors named in `optional` keep their
-        values if the checkpoint lacks them.
+        The checksums are verified first, so a damaged checkpoint changes nothing. `tensors` may be a function
+        that returns them, which is called after that. The tensors named in `optional` keep their values if
+        the checkpoint lacks them.
         """
         require_intact(path, self.ranks)
         self._intact.add(path)
-        tensors = restore(read_optimizer_records(path))
+        tensors = tensors() if callable(tensors) else tensors
         with explain_checkpoint_errors(f"Cannot read {path}"):
             if optional:
                 absent = set(optional) - read_index(path / "tensors").state_dict_metadata.keys()

@@ -81,6 +81,9 @@ class MemoryEstimate:
     # For each trained model, the policy first and then any critics: its optimizer's bytes per trained weight.
     optimizer_bytes: tuple[float, ...] = (ADAMW_BYTES,)
     references: int = 0  # the frozen copies of the starting model that the recipe asks for
+    moving_references: int = (
+        0  # those of them that follow the policy, and so have its trained weights in fp32
+    )
     quantized: bool = False
     adapted_experts: int = 0  # the weights of one block's experts, if they have adapters
     chunked_head: bool = True  # whether the LM head computes logits in chunks
@@ -282,6 +285,8 @@ class MemoryEstimate:
         learners = copies * (per_trained * self.model.trained + size * frozen)
         learners += int(sum(self.optimizer_bytes) * self.model.trained)
         reference = 0 if self.cfg.lora.rank else self.references * size * self.model.all
+        if self.cfg.lora.rank or size < 4:
+            reference += self.moving_references * 4 * self.model.trained
         sharded = self._per_rank(learners + reference + size * sum(teacher.all for teacher in self.teachers))
         packed = sum(teacher.packed for teacher in self.teachers)
         if self.quantized:

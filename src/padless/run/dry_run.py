@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from itertools import groupby
 from typing import Any
 from unittest.mock import Mock
@@ -29,6 +30,8 @@ from padless.parallel.ranks import Ranks
 from padless.report.layout_picture import build_layout_picture
 from padless.run.job import Job
 from padless.run.memory import RecipeModels
+from padless.run.run import Run
+from padless.run.state import TrainState
 from padless.run.summary import describe_sampler, describe_sources
 from padless.terminal import console, printable
 
@@ -38,7 +41,7 @@ MAX_SHOWN_CHARACTERS = 600  # of each supervised or unsupervised span of the exa
 StepStats = dict[tuple[str, str], list[PaddingStats]]  # each step's padding, by sampler and layout
 
 
-def dry_run(job: Job, ranks: Ranks, logger: Logger, train: Callable[[Any], None] | None = None) -> None:
+def dry_run(job: Job, ranks: Ranks, logger: Logger, train: Callable[[Run], None] | None = None) -> None:
     """Print and log how many tokens the run would compute with each sampler and padding layout.
 
     No weights are loaded. `train` is the function of a user's recipe, whose models are then counted too.
@@ -75,7 +78,7 @@ def dry_run(job: Job, ranks: Ranks, logger: Logger, train: Callable[[Any], None]
 
 
 def _estimate_gpu_memory(
-    models: RecipeModels, world_size: int, device: torch.device, train: Callable[[Any], None] | None
+    models: RecipeModels, world_size: int, device: torch.device, train: Callable[[Run], None] | None
 ) -> tuple[int | None, str | None]:
     """Return the default `microbatch.max_tokens`, and a line of text on the GPU memory that the run needs.
 
@@ -105,15 +108,16 @@ class _ReachedLoop(BaseException):
     """Ends a recipe when it calls `run.steps()`."""
 
 
-def _record_models(models: RecipeModels, train: Callable[[Any], None]) -> str | None:
+def _record_models(models: RecipeModels, train: Callable[[Run], None]) -> str | None:
     """Run a recipe up to its loop, with mocks for its models, and record in `models` which it asks for.
 
     Return the error that stopped it earlier, if one did.
     """
     job = models.job
 
-    def reference(*_: Any, **__: Any) -> Mock:
+    def reference(moves: bool = False) -> Mock:
         models.references += 1
+        models.moving_references += moves
         return Mock()
 
     def teacher(cfg: TeacherConfig) -> Mock:
@@ -124,11 +128,11 @@ def _record_models(models: RecipeModels, train: Callable[[Any], None]) -> str | 
     def set_optimizer(learner: Mock, optimizer: Any, **settings: Any) -> None:
         models.set_optimizer(learner.role, optimizer, **settings)
 
-    policy, steps = Mock(role="policy"), Mock(side_effect=_ReachedLoop)
-    recorder = Mock(policy=policy, reference=reference, teacher=teacher, set_optimizer=set_optimizer)
+    recorder = Mock(policy=Mock(role="policy"), moving={}, teacher=teacher, set_optimizer=set_optimizer)
+    recorder.reference, recorder.moving_reference = reference, partial(reference, moves=True)
     recorder.critic = lambda lr: Mock(role=models.add_critic(lr))
-    run = Mock(cfg=job.cfg, job=job, last_step=job.num_steps, state={})
-    run.configure_mock(policy=policy, models=recorder, steps=steps)
+    # A dry run is on the main rank alone, so its `ranks` is a mock too.
+    run = Run(job, Mock(), Mock(), recorder, Mock(), TrainState(), Mock(side_effect=_ReachedLoop), {})
     try:
         with suppress(_ReachedLoop):
             train(run)

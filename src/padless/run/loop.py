@@ -368,8 +368,9 @@ class TrainingLoop:
             self.logger.write({"step": self.state.step} | self.state.metrics)
 
     def _load(self, checkpoint: Path, keeps_scores: bool = False) -> None:
+        restore = partial(self.models.restore, checkpoint)
         # If the checkpoint's recipe had no moving reference, that reference begins as the starting model.
-        self.checkpoints.load(checkpoint, self.models.restore, optional=self.models.moving_tensors())
+        self.checkpoints.load(checkpoint, restore, optional=self.models.moving_tensors())
         for learner in self.models.trained.values():
             learner.weights.refresh()
         for reference in self.models.moving.values():

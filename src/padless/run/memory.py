@@ -76,6 +76,7 @@ class RecipeModels:
     job: Job
     optimizers: dict[str, OptimizerConfig] = field(default_factory=dict)  # by the trained model's name
     references: int = 0
+    moving_references: int = 0  # these are among the `references` too
     teachers: list[ModelConfig] = field(default_factory=list)  # those that the config has no section for
 
     def add_critic(self, lr: float) -> str:
@@ -103,6 +104,7 @@ class RecipeModels:
             estimate,
             optimizer_bytes=tuple(map(self._bytes_per_weight, optimizers.values())),
             references=max(self.references, estimate.references),
+            moving_references=self.moving_references,
             teachers=(*estimate.teachers[: len(cfg.teachers)], *map(TeacherSize.from_source, self.teachers)),
         )
 

@@ -5,11 +5,13 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cache, cached_property, partial
 from itertools import chain
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor, nn
 
+from padless.checkpoints.load import read_optimizer_records
 from padless.checkpoints.save import checkpoint_tensors
 from padless.config import ModelConfig, OptimizerConfig, TeacherConfig
 from padless.engines.local.engine import LocalEngine
@@ -145,6 +147,8 @@ class Models:
         frozen = self.reference()
         if not self._trains:  # no step is made, so it never moves
             return cast(MovingReference, frozen)
+        self._asked_for.moving_references += 1
+        self._update_memory_estimate()
         with self._explain_out_of_memory():
             reference = MovingReference(frozen, self.policy.weights)
         self._learners.append(reference)
@@ -230,8 +234,9 @@ class Models:
     def optimizers(self) -> dict[str, Optimizer]:
         return {name: learner.optimizer for name, learner in self.trained.items() if learner.optimizer}
 
-    def restore(self, records: dict[str, Any]) -> dict[str, Tensor]:
-        """Take on a checkpoint's `Optimizer.record()`s, and return the live tensors to load the rest into."""
+    def restore(self, checkpoint: Path) -> dict[str, Tensor]:
+        """Give the optimizers their records in a checkpoint, and return the tensors to load the rest into."""
+        records = read_optimizer_records(checkpoint)
         for name, optimizer in self.optimizers.items():
             if name not in records:
                 raise UserError(f"The recipe trains a {name}, which the checkpoint does not have.")
