@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from padless.batch import Batch
+from padless.checkpoints.load import read_tensors
 from padless.checkpoints.run_state import StateSnapshot
 from padless.errors import UserError
 from padless.losses import Mean, sft_loss, token_weights
@@ -172,19 +173,33 @@ def test_rewards_and_logs_follow_the_examples_that_a_recipe_chooses(lab, tmp_pat
     assert lines(tmp_path / "run")[-1]["mix/b/share"] == 0.75
 
 
-DISAGREEMENT = """\
+ON_TWO_RANKS = """\
+    import pytest, torch
+    from padless.errors import UserError
+
+    reference = run.models.moving_reference()
+    for step in run.steps():
         run.state["same"] = torch.tensor(step.number)
-        with pytest.raises(UserError, match="The ranks chose different examples"):
-            step.examples = [run.dataset[run.ranks.rank]]
         if step.number == 3 and run.ranks.rank:
             run.state["odd"] = 1
+        with pytest.raises(UserError, match="The ranks chose different examples"):
+            step.examples = [run.dataset[run.ranks.rank]]
+        if step.number > 1:
+            batch = Batch.of_examples(step.examples)
+            assert not reference.score(batch).equal(run.policy.score(batch))
+            reference.follow()
+            assert reference.score(batch).equal(run.policy.score(batch))
 """
 
 
-def test_ranks_that_disagree_stop_together_and_keep_the_earlier_checkpoint(lab, tmp_path):
-    anchor = "        batch = Batch"
-    imports = "        import pytest, torch\n        from padless.errors import UserError\n"
-    script = edited("sft", anchor, imports + DISAGREEMENT + anchor, tmp_path)
-    result = lab.run("sft", tmp_path / "run", *SETTINGS, script=script, ranks=2, fails=True)
+def test_under_fsdp_a_reference_follows_and_ranks_that_disagree_stop_together(lab, tmp_path):
+    script, folder = edited("sft", "    for step in run.steps():\n", ON_TWO_RANKS, tmp_path), tmp_path / "run"
+    settings = [*SETTINGS, "train.precision=bf16", "checkpoint.every=1", "eval.max_examples=0"]
+    result = lab.run("sft", folder, *settings, script=script, ranks=2, fails=True)
     assert result.stderr.count("run.state['odd'] differs between the ranks") == 1
-    assert "Traceback" not in result.stderr and saved(tmp_path / "run") == ["step_000002"]
+    assert "Traceback" not in result.stderr and saved(folder) == ["step_000001", "step_000002"]
+    policy = read_tensors(folder / "checkpoints/step_000001", "policy/weight/")
+    reference = read_tensors(folder / "checkpoints/step_000002", "reference_1/weight/")
+    assert reference and all(
+        w.equal(policy[key.replace("reference_1", "policy")]) for key, w in reference.items()
+    )

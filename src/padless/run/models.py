@@ -144,9 +144,10 @@ class Models:
             raise UserError(
                 "Build the moving reference before the loop over run.steps(), so that checkpoints include it."
             )
-        frozen = self.reference()
         if not self._trains:  # no step is made, so it never moves
-            return cast(MovingReference, frozen)
+            return cast(MovingReference, self.reference())
+        # Under LoRA it runs the policy's own compiled blocks, so none are compiled without adapters.
+        frozen = self.policy if self.cfg.lora.rank and self.job.spec.can_generate else self.reference()
         self._asked_for.moving_references += 1
         self._update_memory_estimate()
         with self._explain_out_of_memory():
