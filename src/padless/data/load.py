@@ -168,7 +168,10 @@ def _build_empty_examples(count: int, data: DataConfig, chat: ChatTokenizer, kin
 def _describe_source(source: RowSource, examples: Examples) -> list[str]:
     metadata = examples.metadata
     columns = [key if column == key else f"{column}={key}" for column, key in metadata["columns"].items()]
-    lines = [f"{metadata['rows']:,} rows; columns {', '.join(columns)}", *source.notes, *metadata["notes"]]
+    size = f"{metadata['rows']:,} rows; columns {', '.join(columns)}"
+    if metadata["is_corpus"]:
+        size = f"{metadata['rows']:,} document(s) of raw text, {examples.lengths.sum():,} tokens"
+    lines = [size, *source.notes, *metadata["notes"]]
     if examples.is_partial:
         lines.append(f"only the start is read, for the first {len(examples):,} examples")
     return [f"{source.name}: {line}" for line in lines]

@@ -82,7 +82,7 @@ class ExampleBuilder:
         self._generated = GeneratedRowReader(data, chat, self._splitter)
         self._dropped: Counter[str] = Counter()  # by reason
         self._first_dropped: dict[str, RowNumber] = {}
-        self._num_rows = self._num_split = 0
+        self._num_rows = self._num_documents = self._num_split = 0
         self._splits = False
         self._cutter = TextCutter([], max_length)  # of the raw text that is being written
 
@@ -114,9 +114,10 @@ class ExampleBuilder:
             self._reader.mapper.check_all_found()
         notes = [*self._records.notes(self._num_rows), *self._reader.notes(), *self._splitter.notes()]
         if self._num_split:
-            notes.append(f"{self._num_split:,} texts are split into examples of {self.max_length:,} tokens")
+            notes.append(f"texts split into examples of {self.max_length:,} tokens: {self._num_split:,}")
         writer.finish(
             rows=self._num_rows,
+            is_corpus=self._num_documents == self._num_rows,
             kind=self.kind,
             is_partial=is_partial,
             splits=self._splits,
@@ -187,6 +188,7 @@ class ExampleBuilder:
         text = self._splitter.add_eos(block["text"]) if block.is_last else block["text"]
         if before and not before.is_last:
             return before._replace(sequences=[["", text]], is_first=False, is_last=block.is_last)
+        self._num_documents += 1
         return self._render(number, block)._replace(
             sequences=[[self.chat.bos, text.removeprefix(self.chat.bos)]],
             splits=self.data.overlong != "drop",

@@ -18,6 +18,7 @@ from padless.model.blocks import transformer_blocks
 from padless.model.limits import attention_windows
 from padless.model.loading import build_meta_model, load_config
 from padless.model.lora.apply import adapted_parameters, add_lora
+from padless.model.lora.dora import dora_layers
 from padless.model.lora.nf4 import BYTES_PER_WEIGHT, layers_to_quantize, stored_nf4_config
 from padless.model.parameters import freeze
 
@@ -86,6 +87,7 @@ class MemoryEstimate:
     )
     quantized: bool = False
     adapted_experts: int = 0  # the weights of one block's experts, if they have adapters
+    dora_outputs: int = 0  # the summed widths of one block's DoRA layers, whose outputs are saved
     chunked_head: bool = True  # whether the LM head computes logits in chunks
     compiled: bool = False  # whether the blocks run under torch.compile
     stays_gathered: bool = False  # FSDP keeps the weights unsharded through an update's microbatches
@@ -110,6 +112,8 @@ class MemoryEstimate:
         text, counts = model_config.get_text_config(), _count_parameters(model, linear)
         experts = [sum(map(torch.numel, adapted_parameters(block))) for block in transformer_blocks(model)]
         options: dict[str, Any] = {"quantized": quantized, "adapted_experts": max(experts, default=0)}
+        widths = [sum(len(dora.weight) for _, dora in dora_layers(b)) for b in transformer_blocks(model)]
+        options["dora_outputs"] = max(widths, default=0)
         others = () if cfg.eval_only else getattr(getattr(cfg, "loss", None), "models", ())
         options["optimizer_bytes"] = (ADAMW_BYTES,) * (2 if "critic" in others else 1)
         options["references"] = int("reference" in others)
@@ -149,7 +153,7 @@ class MemoryEstimate:
     def activation_bytes(self, tokens: int) -> int:
         """Return the peak activation memory of a forward and backward pass over `tokens` tokens."""
         text, size = self.text_config, self.dtype.itemsize
-        block = block_bytes(text, size, self.compiled)
+        block = block_bytes(text, size, self.compiled) + self.dora_outputs * size
         saved_per_layer = text.hidden_size * size if self.cfg.train.gradient_checkpointing else block
         layers = 0 if self.cfg.eval_only else text.num_hidden_layers
         experts = 2 * self.adapted_experts * size  # the experts plus their adapters, and that sum's gradient

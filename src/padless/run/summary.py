@@ -81,7 +81,9 @@ def describe_sources(job: Job) -> list[str]:
         if num_train and job.num_steps and isinstance(job.sampler, MixSampler):
             share = job.sampler.shares[name]
             epochs = share * job.sampler.size * (job.num_steps / len(job.sampler)) / num_train
-            parts.append(f"{share:.1%} of the draws, {epochs:.2f} epochs")
+            parts.append(f"{share:.1%} of the draws")
+            if name not in job.data.limits:  # or else its size is unknown
+                parts.append(f"{epochs:.2f} epochs")
         lines.append(f"{name}: {', '.join(parts)}")
     return lines
 
@@ -91,7 +93,8 @@ def _describe_model(models: Models, trains: bool) -> str:
     text = cfg.model.name_or_path
     if cfg.lora.rank:
         num_trained = sum(master.numel() for master in weights.masters.values())
-        text += f", LoRA of rank {cfg.lora.rank} ({num_trained:,} trained)"
+        method = ("rs" if cfg.lora.use_rslora else "") + ("DoRA" if cfg.lora.use_dora else "LoRA")
+        text += f", {method} of rank {cfg.lora.rank} ({num_trained:,} trained)"
         text += f" on {adapted_fraction(weights.module.model):.1%} of the weights"
     elif cfg.model.freeze and trains:
         num_trained = sum(master.numel() for master in weights.masters.values())
