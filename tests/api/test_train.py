@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import random
 import runpy
 import signal
 import sys
@@ -76,7 +77,7 @@ def test_an_interrupted_call_saves_and_the_same_call_resumes(lab, tmp_path, monk
 
 GAME = """
 from __future__ import annotations
-import random
+from random import randrange, seed as set_seed
 from typing import Literal
 
 SEEDS = []
@@ -84,8 +85,8 @@ SEEDS = []
 class Environment:
     def reset(self, seed):
         SEEDS.append(seed)
-        random.seed(seed)
-        return f"Say {random.randrange(100)}."
+        set_seed(seed)
+        return f"Say {randrange(100)}."
 
     def step(self, reply):
         return "Again.", len(reply) % 3, False
@@ -118,6 +119,7 @@ def test_an_environment_from_a_notebook_trains_as_its_file_does(lab, tmp_path):
     from_file = ["env=text", f"env.path={file}", "reward=file", f"reward.path={file}"]
     train("file", "train.max_steps=2", *from_file, "reward.functions=[score]")
     for steps in (1, 2):  # the second call resumes, as in a new kernel
+        random.seed()
         cell = run_cell(GAME)
         train("cell", f"train.max_steps={steps}", environment=cell["Environment"], rewards=cell["score"])
     assert_same_run(tmp_path / "cell", tmp_path / "file")

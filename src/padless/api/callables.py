@@ -5,7 +5,9 @@
 
 import hashlib
 import inspect
+import io
 import pickle
+import pkgutil
 import sys
 import typing
 from collections.abc import Callable, Mapping, Sequence
@@ -149,15 +151,12 @@ def _function_name(reward: Any) -> str:
 
 def _write_callables(named: dict[str, Any], folder: Path) -> str:
     """Pickle the named objects, write the Python file that loads them, and return their digest."""
-    # Unlike its pickle, a function's `datasets` hash stays the same after a notebook's kernel restarts.
-    from datasets.fingerprint import Hasher
-
     with (folder / "callables.pickle").open("wb") as file:
         pickle.dump([str(Path(path).absolute()) for path in sys.path], file)
         pickler = _CallablePickler(file)
         try:
             pickler.dump(named)
-            parts = [Hasher.hash(list(named.items())), *sorted(map(str, map(source_digest, pickler.files)))]
+            parts = [_hash(list(named.items())), *sorted(map(str, map(source_digest, pickler.files)))]
         except Exception as error:  # whatever an object's `__reduce__` raises
             raise UserError(
                 f"Your code ({', '.join(named)}) runs in another process, but cannot be pickled: "
@@ -166,6 +165,30 @@ def _write_callables(named: dict[str, Any], folder: Path) -> str:
     digest = hashlib.sha256(repr(parts).encode()).hexdigest()
     (folder / "callables.py").write_text(LOADER.format(digest=digest))
     return digest
+
+
+def _hash(value: Any) -> str:
+    """Hash code as `datasets` does. Unlike a pickle, that stays the same after a notebook restarts."""
+    from datasets.fingerprint import Hasher
+    from datasets.utils.py_utils import Pickler
+
+    pickler = Pickler(file := io.BytesIO(), recurse=True)
+    pickler.reducer_override = _reduce_random_function
+    pickler.dump(value)
+    return str(Hasher.hash_bytes(file.getvalue()))
+
+
+def _reduce_random_function(value: Any) -> Any:
+    """Pickle a function such as `from random import choice` by its name, and return NotImplemented otherwise.
+
+    It is a method of the global generator. A copy of that would escape the run's seeding, and its state would
+    change the hash in every process.
+    """
+    if inspect.isroutine(value) and hasattr(value, "__self__"):
+        for module in ("random", "numpy.random"):
+            if getattr(sys.modules.get(module), value.__name__, None) is value:
+                return pkgutil.resolve_name, (f"{module}:{value.__name__}",)
+    return NotImplemented
 
 
 class _CallablePickler(cloudpickle.Pickler):
@@ -184,6 +207,8 @@ class _CallablePickler(cloudpickle.Pickler):
             file = name != "__main__" and getattr(sys.modules.get(name), "__file__", None)
             if file and not is_installed(Path(file)):
                 self.files.add(file)
+        if (reduced := _reduce_random_function(value)) is not NotImplemented:
+            return reduced
         reduced = super().reducer_override(value)
         if isinstance(value, FunctionType) and reduced is not NotImplemented:
             # A tool's schema comes from its type hints. Under `from __future__ import annotations` they are
