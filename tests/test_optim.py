@@ -182,6 +182,27 @@ def test_8_bit_state_is_under_30_percent_of_adamws_and_the_estimate_counts_each_
     assert sizes["adamw_8bit"] < 0.3 * sizes["adamw"]
 
 
+def test_in_8_bits_a_rare_tokens_embedding_moves_no_further_than_under_adamw():
+    def round_to_nearest(values, codebook, scales, codes, block):
+        """Quantise as the GPU's kernel does. The CPU's is coarser near 0, and never rounds to it."""
+        blocks = values.view(-1, block)
+        scales.copy_(blocks.abs().amax(1))
+        borders = (codebook[1:] + codebook[:-1]) / 2
+        codes.copy_(torch.bucketize(blocks / scales[:, None].clamp(min=1e-30), borders).view(-1))
+
+    import_bitsandbytes()
+    model, moves = tiny_model(num_hidden_layers=1), {}
+    seen_once = [gradients(model, 0), *3 * [{n: torch.zeros_like(p) for n, p in model.named_parameters()}]]
+    for name in ("adamw", "adamw_8bit"):
+        optimizer = build(model, name=name)
+        with mock.patch("bitsandbytes.backends.cpu.ops._quant_blockwise_fp32_direct", round_to_nearest):
+            for grads in seen_once:
+                take_step(optimizer, grads)
+        trained = optimizer.weights.masters["model.model.embed_tokens.weight"]
+        moves[name] = (trained - model.model.embed_tokens.weight).abs().max()
+    assert moves["adamw_8bit"] < 2 * moves["adamw"]
+
+
 @pytest.mark.parametrize(
     ("family", "expected"),
     [

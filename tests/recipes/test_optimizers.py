@@ -25,7 +25,7 @@ OWN_MODELS = """
     ("recipe", "settings"),
     [
         ("ppo", ["optimizer=muon", FROZEN]),
-        ("sft", ["optimizer=adamw_8bit", "lora=default", "model.freeze=[*.layers.0.*]"]),
+        ("sft", ["optimizer=adamw_8bit", "lora=default", "model.freeze=[*.layers.0.*,*.lora_A.*]", "seed=1"]),
         ("sft", ["optimizer._target_=torch.optim.RMSprop", "+optimizer.momentum=0.5", FROZEN]),
     ],
 )
@@ -43,7 +43,13 @@ def test_a_run_resumes_and_exports_exactly_and_leaves_frozen_weights_alone(recip
         if is_trained is None:
             is_trained = not re.search(r"embed_tokens|layers\.0\.", name)
         assert tensor.equal(trained[name]) != is_trained, name
-    assert not [name for name in read_tensors(whole / "checkpoints/step_000003") if ".layers.0." in name]
+    stored = read_tensors(whole / "checkpoints/step_000003")
+    if "lora=default" in settings:  # a frozen half of an adapter is random, so only the run knows it
+        layer = "model.layers.1.mlp.up_proj"
+        a, b = (stored[f"policy/weight/model.{layer}.lora_{half}.default.weight"] for half in "AB")
+        torch.testing.assert_close(trained[f"{layer}.weight"], start[f"{layer}.weight"] + 2 * b @ a)
+    else:
+        assert not [name for name in stored if ".layers.0." in name]
     exported = export_folders(whole, tmp_path / "exported", False, None)[0]
     torch.testing.assert_close(weights(exported), trained, rtol=0, atol=0)
     if recipe == "ppo":

@@ -47,6 +47,7 @@ from padless.learner import Learner
 from padless.logging.headline import RankingKey, ranking_key
 from padless.model.fsdp import unshard_tensor
 from padless.model.identity import ModelIdentity
+from padless.model.parameters import frozen_adapters
 from padless.model.stored_weights import StateDict
 from padless.parallel.ranks import Ranks
 from padless.paths import draft_folder, publish_drafts, write_atomically
@@ -285,6 +286,7 @@ def checkpoint_tensors(learners: dict[str, Learner], records: dict[str, Any] | N
     for name, learner in learners.items():
         if learner.optimizer:
             state = learner.optimizer.restore(records[name]) if records else learner.optimizer.state()
+            state |= {f"weight/{key}": p for key, p in frozen_adapters(learner.weights.module).items()}
             tensors |= {f"{name}/{key}": tensor for key, tensor in state.items()}
     buffers = persistent_buffers(learners["policy"])
     return tensors | {f"policy/weight/{key}": buffer for key, buffer in buffers.items()}
@@ -377,7 +379,7 @@ def _gather_state_dict(learner: Learner, dtype: torch.dtype, fp32_sizes: set[int
     if learner.weights.sharded:
         ranks.barrier()  # the main rank may still be writing, for longer than a shard group would wait
     tensors = {key: buffer.cpu() for key, buffer in persistent_buffers(learner).items()}
-    for key, master in learner.weights.masters.items():
+    for key, master in (learner.weights.masters | frozen_adapters(learner.weights.module)).items():
         keep_fp32 = master.ndim < 2 or master.numel() in fp32_sizes
         tensor = unshard_tensor(master, ranks.device, torch.float32 if keep_fp32 else dtype)
         if ranks.is_main:

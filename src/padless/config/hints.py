@@ -57,6 +57,7 @@ EQUIVALENTS: dict[str, tuple[str, str]] = {
     ),
     "train.compile": ("torch_compile", "actor.use_torch_compile"),
     "optimizer": ("optim", "actor.optim.optimizer"),
+    "optimizer._target_": ("optimizer_cls_and_kwargs", "actor.optim.optimizer_impl"),
     "optimizer.lr": ("learning_rate", "actor.optim.lr"),
     "optimizer.beta1": ("adam_beta1", "actor.optim.betas"),
     "optimizer.beta2": ("adam_beta2", ""),

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from padless.config import RunConfig
 from padless.errors import UserError
@@ -51,6 +51,13 @@ def require_matches(module: nn.Module, key: str, globs: Iterable[str], with_head
                 f"{key}: {glob!r} matches none of the parameters that it can apply to. A glob must match a "
                 f"whole name, such as {examples}."
             )
+
+
+def frozen_adapters(module: nn.Module) -> dict[str, Tensor]:
+    """Return the LoRA parameters that `model.freeze` has frozen. The starting model's files lack them."""
+    return {
+        name: p.detach() for name, p in module.named_parameters() if ".lora_" in name and not p.requires_grad
+    }
 
 
 def hidden_matrices(module: nn.Module) -> set[nn.Parameter]:

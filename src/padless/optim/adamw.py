@@ -48,7 +48,7 @@ class AdamW8bit(torch.optim.Optimizer):
 
     bitsandbytes' own optimizer cuts the flattened tensor into blocks. Here a block never crosses the end of a
     row. So the blocks do not depend on how FSDP divides the rows among ranks, and a rare token's embedding
-    never shares a scale with a frequent token's, beside which its second moment would round to zero.
+    never shares a scale with a frequent token's.
     """
 
     def __init__(self, groups: list[dict[str, Any]], betas: tuple[float, float], eps: float) -> None:
@@ -129,4 +129,8 @@ def _codebooks(device: torch.device) -> list[Tensor]:
     """Return the 256 values that a byte stands for: signed for the first moment, unsigned for the second."""
     from bitsandbytes.functional import create_dynamic_map
 
-    return [create_dynamic_map(signed=signed).to(device) for signed in (True, False)]
+    signed, unsigned = create_dynamic_map(signed=True), create_dynamic_map(signed=False)
+    # A second moment that rounded to 0 would leave only `eps` to divide the first moment by, in every later
+    # step without a gradient. That would make 8 bits unsafe for embeddings, so no value is 0.
+    unsigned[0] = unsigned[1] / 2
+    return [signed.to(device), unsigned.to(device)]

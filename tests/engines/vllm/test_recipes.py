@@ -43,7 +43,8 @@ def test_ppo_runs_an_environment_on_two_ranks(lab, server_url, served_model, tmp
     (tmp_path / "game.py").write_text(GAME)
     game = "env=text", f"env.path={tmp_path / 'game.py'}", "data.max_length=300", "rollout.stop=[e,a,t,o]"
     settings = f"model.name_or_path={served_model}", "rollout.temperature=0.7", "train.max_steps=2"
-    lab.run("ppo", tmp_path / "run", *on(server_url), *game, *settings, ranks=2)
+    updates = "optimizer=muon", "model.freeze=[*.layers.0.mlp.*]"
+    lab.run("ppo", tmp_path / "run", *on(server_url), *game, *settings, *updates, ranks=2)
     _, *steps = lines(tmp_path / "run")
     assert all(step["rollout/logprob_gap"] < 1e-3 < step["train/grad_norm"] for step in steps)
     assert all(step["time/waiting_for_generation"] > 0 < step["time/waiting_for_training"] for step in steps)

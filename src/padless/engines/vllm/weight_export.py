@@ -23,6 +23,7 @@ from padless.model.loading import build_meta_model, load_config
 from padless.model.lora.adapted_tensors import AdaptedTensor, lora_factors, named_adapted_tensors
 from padless.model.lora.merge import PREFIX
 from padless.model.multimodal import TextPart
+from padless.model.parameters import frozen_adapters
 from padless.model.source import ADAPTER_CONFIG, adapter_stack, read_json
 from padless.model.stored_weights import WeightKeys, read_tensor_infos, save_safetensors
 
@@ -124,7 +125,8 @@ def stream_weights(weights: ParallelModel[Policy], source: ModelConfig) -> Named
 def export_bytes(weights: ParallelModel[Policy], source: ModelConfig, as_adapter: bool) -> int:
     """Return the bytes of the parameters that `write_adapter` or `write_weights` writes."""
     if as_adapter:
-        return sum(master.numel() for master in weights.masters.values()) * weights.dtype.itemsize
+        adapters = weights.masters | frozen_adapters(weights.module)
+        return sum(tensor.numel() for tensor in adapters.values()) * weights.dtype.itemsize
     return ServedCheckpoint.for_model(weights.module.model, source).num_parameters * weights.dtype.itemsize
 
 
