@@ -12,6 +12,7 @@
 Unlike in the papers, the reference model is never updated, and DAPO resamples a bounded number of times.
 With an environment, a "sequence" above is an episode: the tokens that were sampled in all its turns.
 With loss.turn_discount, each turn has its own A, from its discounted return and the group's at that turn.
+loss.top_entropy_quantile zeroes A at low-entropy tokens, and loss.entropy_coef rewards the others' entropy.
 
     python examples/curriculum_grpo.py loss=dapo
 """
@@ -24,7 +25,14 @@ from torch import Tensor
 
 from padless.config import GRPOLossConfig, RunConfig
 from padless.errors import UserError
-from padless.losses import group_advantages, overlong_penalty, policy_loss, token_weights, turn_advantages
+from padless.losses import (
+    group_advantages,
+    overlong_penalty,
+    policy_loss,
+    token_weights,
+    top_quantile,
+    turn_advantages,
+)
 from padless.rollout import Rollout, resample
 from padless.run import Run, Step, recipe
 
@@ -45,6 +53,7 @@ def main(cfg: Config, run: Run) -> None:
     reference = run.models.reference() if cfg.loss.beta else None
     objective = partial(policy_loss, cfg=cfg.loss)
     limit, discount = cfg.rollout.max_new_tokens, cfg.loss.turn_discount
+    bonus, quantile = cfg.loss.entropy_coef, cfg.loss.top_entropy_quantile
     spread = run.state.setdefault("spread", torch.ones(len(run.dataset)))  # each prompt's reward std
 
     def explore(step: Step) -> tuple[Rollout, Tensor]:
@@ -65,10 +74,11 @@ def main(cfg: Config, run: Run) -> None:
         advantages = group_advantages(rewards, cfg.loss.scale_by_std)  # [N]
         if discount is not None:
             by_turn = turn_advantages(rollout.split_by_turn(rewards), discount, cfg.loss.scale_by_std)
-            advantages = by_turn.gather(1, batch.turn_index)  # [N, R]
+            advantages = by_turn.gather(1, batch.turn_index)
+        advantages = advantages.reshape(len(batch), -1) * mask  # [N, R]
 
         # Rows whose gradient would be zero are skipped. They still count in the loss's denominators.
-        idle = ~mask.any(-1) | (~advantages.reshape(len(batch), -1).any(-1) & (reference is None))
+        idle = ~(mask if reference or bonus else advantages).any(-1)
         reference_logprobs = reference.score(batch, skip=idle) if reference else None  # [N, R]
 
         # In the first update, p_old equals p. Each later minibatch is scored in the layout of its update,
@@ -77,15 +87,21 @@ def main(cfg: Config, run: Run) -> None:
         old_logprobs = [None, *(policy.score(batch.select(rows), skip=idle[rows]) for rows in updates[1:])]
 
         for rows, old in zip(updates, old_logprobs):
+            minibatch, kept = batch.select(rows), mask[rows]
+            if quantile < 1:  # the threshold is over all tokens of the update, so it takes a pass of its own
+                _, entropy = policy.score(minibatch, skip=~kept.any(-1), with_entropy=True)
+                kept = top_quantile(entropy, kept, quantile)
             update = policy.update(
-                batch.select(rows),
+                minibatch,
                 objective,
                 skip=idle[rows],
                 weights=token_weights(mask[rows], cfg.loss.reduction, limit),
-                advantages=advantages[rows],
+                advantages=advantages[rows] * kept,
                 old=old,
                 reference=None if reference_logprobs is None else reference_logprobs[rows],
                 sampled=rollout.logprobs[rows],
+                with_entropy=bool(bonus),
+                entropy_weights=bonus * token_weights(kept) if bonus else None,
             )
             step.log_update(update)
 

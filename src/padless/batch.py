@@ -39,12 +39,15 @@ class Sequence:
         loss_mask: `[response]`, true for the tokens to train on. None means all of them.
         replies: In an episode, the spans of `tokens` that the model sampled, which together are the response.
             The tokens between them, such as tool results, are attended to but never scored.
+        temperature: The temperature of the response's log-probs. None means the model's, which in RL is the
+            sampling temperature.
     """
 
     tokens: Tokens
     prompt_length: int
     loss_mask: NDArray[np.bool_] | None = None
     replies: tuple[range, ...] = ()
+    temperature: float | None = None
 
     @property
     def spans(self) -> tuple[range, ...]:
@@ -172,6 +175,7 @@ class Episode:
             were updated during a turn, it is the older step.
         source: The name of the dataset that the prompt came from, as in `Example.source`.
         index: The prompt's index in that dataset, as in `Example.index`.
+        example: The example that the prompt came from.
         unscored: Set by `run.reward` if no reward gave the episode a score.
         turn_rewards: With an environment, the reward that it gave for each turn.
     """
@@ -190,6 +194,7 @@ class Episode:
     index: int = 0
     unscored: bool = False
     turn_rewards: tuple[float, ...] = ()
+    example: Example | None = None
 
     @property
     def is_left_out(self) -> bool:

@@ -63,7 +63,13 @@ class Divergence:
 
         Every rank must call this.
         """
-        states, teacher = self._compute_teacher_states(plan), self.teacher.weights
+        teacher = self.teacher.weights
+        if {seq.temperature for seq in plan.batch.sequences} - {None, teacher.module.temperature}:
+            raise UserError(
+                "A divergence is computed at `rollout.temperature`, but this batch has replies from the "
+                "data, whose temperature is 1. Set rollout.temperature=1."
+            )
+        states = self._compute_teacher_states(plan)
         linear = teacher.module.model.get_output_embeddings()
         bias = None if linear.bias is None else teacher.unshard(linear.bias)
         weight = teacher.unshard(linear.weight)
@@ -72,7 +78,7 @@ class Divergence:
         def make_output_fn(microbatch: Microbatch, inputs: ModelInputs) -> OutputFn:
             hidden = _select_states(states, microbatch, inputs, weight)
             logits_fn = LogitsFn(formula, lambda chunk: matmul.linear(hidden[chunk], weight, bias))
-            return lambda policy, kwargs, positions: policy.reduce_logits(kwargs, positions, logits_fn)
+            return lambda policy, kwargs, inputs: policy.reduce_logits(kwargs, inputs, logits_fn)
 
         return make_output_fn
 
@@ -83,8 +89,8 @@ class Divergence:
         The teacher uses its own microbatches and padding layout, which may differ from the student's.
         """
 
-        def hidden_states(policy: Policy, kwargs: dict[str, Any], positions: Tensor) -> Tensor:
-            return policy.hidden_states(kwargs, positions)
+        def hidden_states(policy: Policy, kwargs: dict[str, Any], inputs: ModelInputs) -> Tensor:
+            return policy.hidden_states(kwargs, inputs.logit_positions)
 
         states: dict[int, Tensor] = {}
         passes = plan.for_planner(self.teacher.planner).scoring_passes

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from functools import partial
-from typing import TYPE_CHECKING, Any, Protocol
+from functools import partial, reduce
+from itertools import compress, starmap
+from operator import add
+from typing import TYPE_CHECKING, Any, Literal, Protocol, overload
 
 import torch
 from torch import Tensor
@@ -16,18 +18,27 @@ from torch import Tensor
 from padless.batch import Batch
 from padless.errors import Diverged, UserError
 from padless.kernels.pass_runner import OutputFnFactory, run_passes
-from padless.layout.inputs import Layout, check_column, restore_rows
+from padless.layout.inputs import Layout, restore_rows
 from padless.layout.microbatch import SeqIds
 from padless.layout.padding_stats import PaddingStats
 from padless.layout.plan import Plan, Planner
 from padless.layout.schedule import Pass
-from padless.losses.additivity import LossArguments, check_additive, loss_identity, rows_to_check
+from padless.losses.additivity import (
+    LossArguments,
+    check_additive,
+    check_additive_with_entropy,
+    loss_identity,
+    rows_to_check,
+)
 from padless.losses.reduction import Loss, Mean, sum_metrics
+from padless.losses.term import LossTerm, check_rows, join_terms
 
 if TYPE_CHECKING:  # recipes import this module before their first output, and these are slow to import
     from padless.model.fsdp import ParallelModel
     from padless.model.routers import RouterLoss
     from padless.optim import Optimizer
+
+_OutputsByRow = dict[int, list[Tensor]]  # a row's `[R]` outputs, followed by its entropy if its loss reads it
 
 
 @dataclass(frozen=True)
@@ -36,6 +47,7 @@ class Update:
 
     Attributes:
         metrics: `loss`, `grad_norm`, `lr`, `aux_loss` if there is a router loss, and the loss's own metrics.
+            Each of `extra_losses` adds `<name>/loss` and its own metrics, and `loss` is the sum of all.
         plan: How the batch was divided among ranks and microbatches.
         counts_routing: Whether the update counted the tokens of each expert, for a router loss.
     """
@@ -94,23 +106,49 @@ class Learner:
         """Whether the model has been updated at least once, in this process or before a resume."""
         return bool(self.optimizer and self.optimizer.has_stepped)
 
-    def score(self, batch: Batch, skip: Tensor | None = None, against: ScoringTarget | None = None) -> Tensor:
+    @overload
+    def score(
+        self, batch: Batch, skip: Tensor | None = ..., against: ScoringTarget | None = ...
+    ) -> Tensor: ...
+
+    @overload
+    def score(
+        self,
+        batch: Batch,
+        skip: Tensor | None = ...,
+        against: ScoringTarget | None = ...,
+        *,
+        with_entropy: Literal[True],
+    ) -> tuple[Tensor, Tensor]: ...
+
+    def score(
+        self,
+        batch: Batch,
+        skip: Tensor | None = None,
+        against: ScoringTarget | None = None,
+        *,
+        with_entropy: bool = False,
+    ) -> Tensor | tuple[Tensor, Tensor]:
         """Run the model without gradients, and return its output for each response token.
 
         Args:
             batch: The N rows to score.
             skip: `[N]` bool, true for rows that need not be computed. They come back as zeros.
             against: A `Divergence`, to get each token's divergence from a teacher in place of its log-prob.
+            with_entropy: Whether to return a second tensor, with the entropy of each token's distribution.
 
         Returns:
             A left-padded `[N, R]` fp32 tensor on the CPU, the same on every rank. It holds a policy's
             log-probs, a critic's values or a reward model's scores.
         """
+        check_rows(batch, skip)
         plan = self._plan(batch, skip)
         output_fns = against.output_fns(plan) if against else None
         with self.scoring():
-            column = self._score(plan, output_fns)
-        return column if skip is None else column.masked_fill_(skip[:, None], 0)
+            columns = self._score(plan, output_fns, with_entropy)
+        if skip is not None:
+            columns.masked_fill_(skip[:, None], 0)
+        return (columns[0], columns[1]) if with_entropy else columns[0]
 
     def update(
         self,
@@ -118,6 +156,9 @@ class Learner:
         loss: Callable[..., Loss],
         skip: Tensor | None = None,
         against: ScoringTarget | None = None,
+        *,
+        with_entropy: bool = False,
+        extra_losses: Mapping[str, LossTerm] | None = None,
         **columns: Tensor | None,
     ) -> Update:
         """Take one optimizer step on the sum of `loss(outputs, **columns)` over the batch's rows.
@@ -129,63 +170,36 @@ class Learner:
                 a new loss calls it a few more times, to check that.
             skip: `[N]` bool, true for rows whose loss and gradient are known to be zero. They are left out.
             against: A `Divergence`, to give the loss each token's divergence in place of its log-prob.
+            with_entropy: Whether to pass the loss `entropy=`, the differentiable `[n, R]` entropy of each
+                token's distribution.
+            extra_losses: Further losses to add, each over its own batch, by the prefix of its metrics. All
+                batches share microbatches, so a prompt that they have in common is computed once.
             **columns: `[N]` or `[N, R]` tensors, such as weights and advantages. None is passed on as it is.
 
         Raises:
-            UserError: If the loss is not a sum over rows, or if the loss or its gradient is not finite. The
+            UserError: If a loss is not a sum over rows, or if the loss or its gradient is not finite. The
                 weights are then unchanged.
         """
         assert self.optimizer, "this model is frozen"
-        ranks, plan = self.weights.ranks, self._plan(batch, skip)
-        tensors = {name: column for name, column in columns.items() if column is not None}
-        for name, column in tensors.items():
-            check_column(name, column, batch)
+        if against and extra_losses:
+            raise UserError("An update cannot combine `against` with `extra_losses`, which need log-probs.")
+        terms = {"": LossTerm(batch, loss, skip, with_entropy=with_entropy, **columns)}
+        terms |= {f"{name}/": term for name, term in (extra_losses or {}).items()}  # by their metrics' prefix
+        plan = self._plan(*join_terms(list(terms.values())))
+        sums, outputs_to_check = self._accumulate_gradients(plan, terms, against)
 
-        def compute_loss(rows: list[int], outputs: Tensor) -> Loss:
-            index = torch.tensor(rows, dtype=torch.long)
-            if self.router_loss and skip is not None:  # the skipped rows ran, but only for the router loss
-                index, outputs = index[~skip[index]], outputs[~skip[index].to(ranks.device)]
-            selected = {
-                name: column[index].to(ranks.device, non_blocking=True) for name, column in tensors.items()
-            }
-            return _validate_loss(loss(outputs, **columns | selected))
-
-        identity = loss_identity(loss), frozenset(tensors)  # a further column may switch a further term on
-        is_checked = identity in self._checked_losses or ranks.device.type == "meta"  # meta has no values
-        to_check = [] if is_checked else rows_to_check(batch, skip)
-        outputs_to_check: dict[int, Tensor] = {}  # by row
-
-        output_fns = against.output_fns(plan) if against else None
-        if self.router_loss:
-            self.router_loss.start_counting()
-            if not plan.is_one_pass:  # its gradient needs the expert counts of the entire update first
-                deque(self.run_passes(plan.scoring_passes), maxlen=0)
-                self.router_loss.finish_counting()
-        microbatch_metrics = []
-        for seq_ids, outputs in self.run_passes(plan.passes, output_fns):
-            rows, outputs = restore_rows(outputs, batch, seq_ids)
-            outputs_to_check |= {
-                row: outputs[index].detach().to("cpu", copy=True)
-                for index, row in enumerate(rows)
-                if row in to_check
-            }
-            result = compute_loss(rows, outputs)
-            (result.total * self.weights.loss_scale).backward()
-            microbatch_metrics.append({"loss": Mean(result.total.detach())} | result.metrics)
-            del outputs, result  # their graph would keep the cached prefixes that they read alive
-        if not plan.seq_ids:  # every row was skipped, but every step should log the same keys
-            no_outputs = torch.zeros(0, batch.width, device=ranks.device)
-            microbatch_metrics.append({"loss": Mean()} | compute_loss([], no_outputs).metrics)
-
-        sums = sum_metrics(ranks.gather(sum_metrics(microbatch_metrics)))
         self.optimizer.reduce_gradients()
-        total, norm = float(sums.pop("loss").total), self.optimizer.gradient_norm()
-        means = {name: float(mean) for name, mean in sums.items()}
+        totals = {f"{prefix}loss": float(sums.pop(f"{prefix}loss").total) for prefix in terms}
+        total, norm = sum(totals.values()), self.optimizer.gradient_norm()
+        means = totals | {name: float(mean) for name, mean in sums.items()}
+        del means["loss"]  # under that name, the total of all terms is reported
         try:
-            if to_check and self._check_loss(partial(loss, **columns), batch, outputs_to_check, tensors):
-                self._checked_losses.add(identity)
+            for prefix, local_outputs in outputs_to_check.items():
+                if self._check_loss(terms[prefix], local_outputs):
+                    self._checked_losses.add(_identity(prefix, terms[prefix]))
             if not (math.isfinite(total) and math.isfinite(norm)):
-                _refuse_missing_scores(batch, tensors)
+                for term in terms.values():
+                    _refuse_missing_scores(term.batch, term.tensors)
                 raise Diverged(
                     f"The loss is {total} and the gradient's norm {norm}, so the update was not applied."
                 )
@@ -203,14 +217,16 @@ class Learner:
         return Update(metrics | means, plan, counts_routing=bool(self.router_loss))
 
     def run_passes(
-        self, by_rank: list[list[Pass]], output_fns: OutputFnFactory | None = None
+        self, by_rank: list[list[Pass]], output_fns: OutputFnFactory | None = None, with_entropy: bool = False
     ) -> Iterator[tuple[SeqIds, Tensor]]:
         """Run this rank's microbatches, and yield `(seq_ids, flat outputs)` as sequences are finished.
 
         `by_rank` is every rank's schedule, from a `Plan`. A stop signal takes effect between microbatches.
         """
-        ranks = self.weights.ranks
+        ranks, model = self.weights.ranks, self.weights.module
         passes = by_rank[ranks.rank]
+        if with_entropy and not model.has_entropy:
+            raise UserError("with_entropy=True needs a language model, not a critic or a reward model.")
 
         def until_stopped() -> Iterator[Pass]:
             for number, pass_ in enumerate(passes, 1):
@@ -220,33 +236,75 @@ class Learner:
                 yield pass_
 
         try:
-            yield from run_passes(self.weights.module, self.layout, until_stopped(), ranks.device, output_fns)
+            yield from run_passes(model, self.layout, until_stopped(), ranks.device, output_fns, with_entropy)
         finally:
             self.weights.release()
 
-    def _check_loss(
-        self,
-        loss: Callable[..., Loss],
-        batch: Batch,
-        local_outputs: dict[int, Tensor],
-        columns: dict[str, Tensor],
-    ) -> bool:
-        """Raise unless the loss is a sum over samples, and return whether the check was conclusive.
+    def _accumulate_gradients(
+        self, plan: Plan, terms: dict[str, LossTerm], against: ScoringTarget | None
+    ) -> tuple[dict[str, Mean], dict[str, _OutputsByRow]]:
+        """Run an update's forward and backward passes.
 
-        Every rank must call this. `local_outputs` has the model's outputs, by row, for those of the rows to
-        check that this rank computed.
+        Returns the metrics of all ranks, and this rank's share of a sample of outputs for each loss that has
+        yet to be checked.
         """
         ranks = self.weights.ranks
-        outputs = {row: output for by_row in ranks.gather(local_outputs) for row, output in by_row.items()}
-        rows = sorted(outputs)
-        sample = LossArguments(
-            torch.stack([outputs[row] for row in rows]),
-            {name: column[rows].detach() for name, column in columns.items()},
-            batch.select(rows).response_mask,
-        )
+        to_check = {
+            prefix: rows
+            for prefix, term in terms.items()
+            if _identity(prefix, term) not in self._checked_losses
+            and ranks.device.type != "meta"  # which has no values
+            and (rows := rows_to_check(term.batch, term.skip))
+        }
+        outputs_to_check: dict[str, _OutputsByRow] = {prefix: {} for prefix in to_check}
+        metrics = []
+
+        def compute_loss(prefix: str, rows: list[int], columns: list[Tensor]) -> Tensor:
+            for index, row in enumerate(rows):
+                if row in to_check.get(prefix, ()):
+                    outputs_to_check[prefix][row] = [x[index].detach().to("cpu", copy=True) for x in columns]
+            result = terms[prefix].compute(rows, *columns)
+            named = {"loss": Mean(result.total.detach() if rows else 0.0)} | result.metrics
+            metrics.append({prefix + name: mean for name, mean in named.items()})
+            return result.total
+
+        output_fns = against.output_fns(plan) if against else None
+        if self.router_loss:
+            self.router_loss.start_counting()
+            if not plan.is_one_pass:  # its gradient needs the expert counts of the entire update first
+                deque(self.run_passes(plan.scoring_passes), maxlen=0)
+                self.router_loss.finish_counting()
+        with_entropy = any(term.with_entropy for term in terms.values())
+        for seq_ids, outputs in self.run_passes(plan.passes, output_fns, with_entropy):
+            total = reduce(add, starmap(compute_loss, _split_by_term(terms, seq_ids, outputs)))
+            (total * self.weights.loss_scale).backward()
+            del outputs, total  # their graph would keep the cached prefixes that they read alive
+        for prefix, term in terms.items():
+            if not any(
+                compress(term.batch.sizes, (~term.skip).tolist())
+            ):  # it should still log the same keys
+                no_rows = torch.zeros(1 + term.with_entropy, 0, term.batch.width, device=ranks.device)
+                compute_loss(prefix, [], list(no_rows))
+        return sum_metrics(ranks.gather(sum_metrics(metrics))), outputs_to_check
+
+    def _check_loss(self, term: LossTerm, local_outputs: _OutputsByRow) -> bool:
+        """Raise unless the loss is a sum over samples, and return whether the check was conclusive.
+
+        Every rank must call this. `local_outputs` has the model's outputs for those of the rows to check that
+        this rank computed.
+        """
+        ranks = self.weights.ranks
+        by_row = {row: outputs for local in ranks.gather(local_outputs) for row, outputs in local.items()}
+        rows = sorted(by_row)
+        outputs, *entropy = map(torch.stack, zip(*(by_row[row] for row in rows)))
+        columns = {name: column[rows].detach() for name, column in term.tensors.items()}
+        columns |= zip(["entropy"], entropy)
+        sample = LossArguments(outputs, columns, term.batch.select(rows).response_mask)
+        check = check_additive_with_entropy if term.with_entropy else check_additive
+        loss = partial(term.loss, **term.columns)
         verdict: bool | UserError
         try:
-            verdict = check_additive(loss, sample.map(lambda tensor: tensor.to(ranks.device)), batch.paired)
+            verdict = check(loss, sample.map(lambda tensor: tensor.to(ranks.device)), term.batch.paired)
         except UserError as error:
             verdict = error
         verdict = ranks.gather(verdict)[0]  # ranks that disagreed would wait for each other for ever
@@ -255,55 +313,59 @@ class Learner:
         return verdict
 
     def _plan(self, batch: Batch, skip: Tensor | None) -> Plan:
-        if batch.sequences and not any(seq.replies or seq.response_length for seq in batch.sequences):
-            raise UserError(
-                "This batch holds only prompts, so it has no token to score or to train on. Under "
-                'reads="prompts", examples carry no reply. Use the batch of `run.rollout(step)`, or declare '
-                '@recipe(..., reads="replies") to train on the replies in the data.'
-            )
-        if skip is None:
-            return self.planner.plan(batch)
-        if skip.shape != (len(batch),) or (batch.paired and (skip[0::2] != skip[1::2]).any()):
-            raise ValueError(
-                f"`skip` must have shape [{len(batch)}], and be equal for both rows of each preference pair."
-            )
         # A mixture-of-experts router loss counts the rows in `skip` too, so they must run. `score` also runs
         # them, so that it gets the same microbatches, and the same rounding, as `update`.
-        if self.router_loss:
+        if skip is None or self.router_loss:
             return self.planner.plan(batch)
         return self.planner.plan(batch, (~skip).nonzero()[:, 0].tolist())
 
     @torch.no_grad()
-    def _score(self, plan: Plan, output_fns: OutputFnFactory | None) -> Tensor:
-        batch, ranks = plan.batch, self.weights.ranks
-        local = [outputs.float() for _, outputs in self.run_passes(plan.scoring_passes, output_fns)]
-        flat = torch.cat(local).cpu() if local else torch.zeros(0)
-        column = torch.zeros(len(batch), batch.width)
+    def _score(self, plan: Plan, output_fns: OutputFnFactory | None, with_entropy: bool) -> Tensor:
+        """Return `[1, N, R]` outputs or, with the entropy, `[2, N, R]`."""
+        batch, ranks, count = plan.batch, self.weights.ranks, 1 + with_entropy
+        local = [
+            outputs.float() for _, outputs in self.run_passes(plan.scoring_passes, output_fns, with_entropy)
+        ]
+        flat = torch.cat(local).cpu().flatten() if local else torch.zeros(0)
+        columns = torch.zeros(count, len(batch), batch.width)
         for passes, values in zip(plan.scoring_passes, ranks.gather_arrays(flat.numpy())):
             seq_ids = [seq_id for pass_ in passes for seq_id in pass_.microbatch.loss_seqs]
             lengths = [batch.sequences[seq_id].response_length for seq_id in seq_ids]
-            for seq_id, outputs in zip(seq_ids, torch.from_numpy(values).split(lengths)):
-                column[batch.seq_rows[seq_id], batch.response_slices[seq_id]] = outputs
-        return column
+            for seq_id, outputs in zip(seq_ids, torch.from_numpy(values).view(-1, count).split(lengths)):
+                columns[:, batch.seq_rows[seq_id], batch.response_slices[seq_id]] = outputs.T
+        return columns
+
+
+def _identity(prefix: str, term: LossTerm) -> Hashable:
+    """Return what tells a loss from those already checked. A further tensor may switch a further term on."""
+    return prefix, loss_identity(term.loss), frozenset(term.tensors), term.with_entropy
+
+
+def _split_by_term(
+    terms: dict[str, LossTerm], seq_ids: SeqIds, outputs: Tensor
+) -> Iterator[tuple[str, list[int], list[Tensor]]]:
+    """Divide a microbatch's flat outputs among the losses. `seq_ids` ascend, and count through all batches.
+
+    For each loss that has rows here, yields its prefix, those n rows of its own batch, and their `[n, R]`
+    outputs, followed by their entropy if the loss reads it.
+    """
+    first_id = start = 0
+    for prefix, term in terms.items():
+        own_ids = [i - first_id for i in seq_ids if 0 <= i - first_id < len(term.batch.sequences)]
+        stop = start + sum(term.batch.sequences[i].response_length for i in own_ids)
+        if own_ids:
+            own = outputs if len(own_ids) == len(seq_ids) else outputs[start:stop]
+            flat = own.unbind(-1)[: 1 + term.with_entropy] if own.ndim == 2 else [own]
+            restored = [restore_rows(values, term.batch, own_ids) for values in flat]
+            yield prefix, restored[0][0], [column for _, column in restored]
+        first_id, start = first_id + len(term.batch.sequences), stop
 
 
 def _refuse_missing_scores(batch: Batch, columns: dict[str, Tensor]) -> None:
-    """Raise if a per-episode tensor passed to `update` holds NaN, which means that a reward is missing."""
+    """Raise if a tensor passed to `update` is NaN for a whole episode, as it is if a reward is missing."""
     for name, column in columns.items():
-        if any(batch.episodes) and column.ndim == 1 and column.isnan().any():
+        if any(batch.episodes) and column.isnan().reshape(len(batch), -1).all(-1).any():
             raise UserError(
                 f"`{name}` holds NaN, so the update was not applied. `run.reward` gives NaN to a sample that "
                 "has no score: in the recipe, take a group's statistics with nanmean or nansum."
             )
-
-
-def _validate_loss(result: object) -> Loss:
-    """Return what a loss function returned, or raise unless that is a `Loss` with a scalar tensor."""
-    if isinstance(result, Loss) and isinstance(result.total, Tensor) and result.total.numel() == 1:
-        return result
-    total = result.total if isinstance(result, Loss) else result
-    found = f"a tensor of shape {list(total.shape)}" if isinstance(total, Tensor) else type(total).__name__
-    found = f"Loss({found})" if isinstance(result, Loss) else found
-    raise UserError(
-        f"A loss must return Loss(a scalar tensor), such as Loss((weights * x).sum()), not {found}."
-    )

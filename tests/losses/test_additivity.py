@@ -171,7 +171,7 @@ def test_a_loss_that_returns_the_wrong_type_raises(loss, found):
 
 def test_update_and_score_raise_on_a_batch_of_prompts_without_responses():
     batch = Batch.of_examples(examples_of([[1, 2], [3]]))
-    with pytest.raises(UserError, match='reads="replies"'):
+    with pytest.raises(UserError, match="reply_batch"):
         policy().update(
             batch, sft_loss, skip=~batch.loss_mask.any(-1), weights=token_weights(batch.loss_mask)
         )

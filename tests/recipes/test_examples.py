@@ -13,6 +13,7 @@ from tests.recipes.lab import ROOT, assert_identical, lines, read_metrics
 EXAMPLES = {
     "curriculum_grpo.py": ("grpo", ["loss.resample_rounds=1"], []),
     "moving_reference_dpo.py": ("dpo", [], ["follow_rate=0.5"]),
+    "sft_in_grpo.py": ("grpo", ["train.minibatches=2"], []),
 }
 SETTINGS = ["scheduler=constant", "checkpoint.every=1", "checkpoint.resume=auto", "eval.max_examples=0"]
 each_example = pytest.mark.parametrize("name", EXAMPLES)

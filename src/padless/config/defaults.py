@@ -61,6 +61,8 @@ LEGACY_VALUES: dict[str, Any] = {
     "loss.critic_warmup_steps": 0,
     "loss.turn_discount": None,
     "loss.sft_weight": 0.0,
+    "loss.entropy_coef": 0.0,
+    "loss.top_entropy_quantile": 1.0,
 }
 
 

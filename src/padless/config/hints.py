@@ -95,6 +95,8 @@ EQUIVALENTS: dict[str, tuple[str, str]] = {
     "loss.reduction": ("", "actor.loss_agg_mode"),
     "loss.ratio": ("importance_sampling_level", ""),
     "loss.scale_by_std": ("scale_rewards", "algorithm.norm_adv_by_std_in_grpo"),
+    "loss.entropy_coef": ("entropy_coef", "actor.entropy_coeff"),
+    "loss.top_entropy_quantile": ("top_entropy_quantile", ""),
     "loss.mask_truncated": ("mask_truncated_completions", ""),
     "loss.importance_cap": (
         "vllm_importance_sampling_correction vllm_importance_sampling_cap vllm_importance_sampling_clip_max",
@@ -168,7 +170,6 @@ ADVICE: dict[str, str] = {
         "rollout.gpu_memory_utilization rollout.tensor_model_parallel_size"
     ),
     "Upload a finished model with `padless export <run>/model --push <name>`.": "push_to_hub hub_model_id",
-    "padless has no entropy bonus.": "entropy_coef actor.entropy_coeff",
     "LoRA is trained without dropout.": "lora_dropout",
 }
 VERL_PREFIX = "actor_rollout_ref."

@@ -152,6 +152,22 @@ class GRPOLossConfig(PolicyLossConfig):
         help="DAPO's length penalty. With 0.2, it grows linearly from 0 to 1 over the last 20% of "
         "`rollout.max_new_tokens`. 0 turns it off.",
     )
+    entropy_coef: float = number(
+        0.0,
+        help="The entropy bonus: this times the mean entropy of the sampled tokens' distributions is taken "
+        "off the loss.",
+    )
+    top_entropy_quantile: float = number(
+        1.0,
+        at_least=0,
+        help="The share of an update's tokens, those of the highest entropy, that get the policy gradient "
+        "and the entropy bonus. Below 1, each update takes one more forward pass.",
+    )
+
+    def check(self) -> None:
+        super().check()
+        if self.top_entropy_quantile > 1:
+            raise UserError(f"loss.top_entropy_quantile must be at most 1, not {self.top_entropy_quantile}.")
 
 
 @dataclass

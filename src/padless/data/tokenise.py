@@ -2,8 +2,9 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from itertools import chain, cycle
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -206,22 +207,10 @@ class ExampleBuilder:
 
     def _write(self, chunk: list[_RenderedRow], writer: ExampleWriter) -> None:
         """Tokenise a chunk in one batch, and store the rows that fit `max_length`."""
-        # SentencePiece adds a space at the start of a text. So prepend a token to every piece of a sequence
-        # but the first, and strip its id afterwards.
-        leads = ["", self.chat.end_of_turn, self.chat.anchor, _WORD]
-        lead_lengths = dict(zip(leads, map(len, self.chat.encode(leads))))
-        texts = [
-            self._get_lead(row, index) + span
-            for row in chunk
-            for spans in row.sequences
-            for index, span in enumerate(spans)
-        ]
-        encoded = iter(self._encode(texts, chunk))
+        texts = [(spans, self._get_lead(row)) for row in chunk for spans in row.sequences]
+        encoded = encode_spans(texts, self.chat, lambda pieces: self._encode(pieces, chunk))
         for row in chunk:
-            sequences = [
-                [next(encoded)[lead_lengths[self._get_lead(row, index)] :] for index in range(len(spans))]
-                for spans in row.sequences
-            ]
+            sequences = [next(encoded) for _ in row.sequences]
             if row.splits or not (row.is_first and row.is_last):
                 self._write_text(row, sequences[0], writer)
                 continue
@@ -246,10 +235,8 @@ class ExampleBuilder:
             else:
                 writer.add(sequences, length, row.record, row.dialogue, row.message_digest)
 
-    def _get_lead(self, row: _RenderedRow, index: int) -> str:
-        """Return the text to put before span `index` of the row's sequences while it is tokenised."""
-        if index % 2 == 0:
-            return self.chat.end_of_turn if index else ""
+    def _get_lead(self, row: _RenderedRow) -> str:
+        """Return the text to put before each of the row's targets while it is tokenised."""
         return _WORD if not row.is_first and row.sequences[0][1].startswith(" ") else self.chat.anchor
 
     def _write_text(self, row: _RenderedRow, spans: list[list[int]], writer: ExampleWriter) -> None:
@@ -283,6 +270,24 @@ class ExampleBuilder:
                     message = "The text holds half of a character (a lone surrogate)."
                     raise RowError(row.number, message) from None
             raise
+
+
+def encode_spans(
+    sequences: list[tuple[TextSpans, str]],
+    chat: ChatTokenizer,
+    encode: Callable[[list[str]], list[list[int]]],
+) -> Iterator[list[list[int]]]:
+    """Tokenise all spans in one call of `encode`, and yield each sequence's as lists of token ids.
+
+    SentencePiece adds a space at the start of a text. So every span but the first is tokenised after a lead,
+    whose ids are then stripped. Each sequence comes with the lead for its targets, usually `chat.anchor`.
+    """
+    leads = ["", chat.end_of_turn, chat.anchor, _WORD]
+    lead_lengths = dict(zip(leads, map(len, chat.encode(leads))))
+    led = [list(zip(chain([""], cycle([lead, chat.end_of_turn])), spans)) for spans, lead in sequences]
+    encoded = iter(encode([lead + span for spans in led for lead, span in spans]))
+    for spans in led:
+        yield [next(encoded)[lead_lengths[lead] :] for lead, _ in spans]
 
 
 class RecordBuilder:

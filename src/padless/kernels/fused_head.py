@@ -5,11 +5,15 @@ A *position* is a token at which logits are needed. Logits are computed a chunk 
 its logits is known in the forward pass, up to the factor that the loss gives that position. So three matmuls
 serve any loss: one for the logits, and one each for the gradients of the hidden states and of the weight.
 
+With the entropy, a position has two numbers, and the loss gives each its own factor. The gradient of the
+logits then waits for the backward pass, and the forward pass saves the logits in its place.
+
 In shapes, P is the number of positions, p the number in one chunk, and V the size of the vocabulary.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
@@ -26,6 +30,8 @@ BLOCK_LOGITS = {"cpu": 2**19, "cuda": 2**26}  # logits in one block of eager fp3
 FormulaResult = tuple[Tensor, Callable[[], Tensor]]
 # Reduces fp32 `[positions, vocabulary]` log-probs, which it may overwrite, given those positions' targets.
 Formula = Callable[[Tensor, Tensor], FormulaResult]
+# `(temperature, count)` for each run of consecutive positions. It has several if a microbatch mixes them.
+Temperatures = list[tuple[float, int]]
 
 
 class LogitsFn(NamedTuple):
@@ -86,48 +92,73 @@ class FusedHead:
 
     def logprobs(self, linear: nn.Linear, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
         """Return the fp32 log-probs of `[positions]` target ids, from `[positions, hidden]` states."""
-        return self.reduce(linear, hidden, make_logprob_fn(targets), temperature)
+        return self.reduce(linear, hidden, make_logprob_fn(targets), [(temperature, len(hidden))])
 
     def reduce(
         self,
         linear: nn.Linear,
         hidden: Tensor,
         logits_fn: LogitsFn,
-        temperature: float,
+        temperatures: Temperatures,
+        with_entropy: bool = False,
         kernel: Any = None,
         rows: Any = None,
     ) -> Tensor:
         """Apply the LM head to `[positions, hidden]` states, and return one fp32 number for each position.
 
-        `logits_fn` defines that number, such as a log-prob, and it is differentiable. `kernel` is a compiled
-        replacement for `reduce_logits_in_blocks`. `rows` holds the trained rows of the head's weight matrix,
-        if `lora.tokens` is set.
+        `logits_fn` defines that number, such as a log-prob, and it is differentiable. `with_entropy` adds the
+        entropy, so that the result is `[positions, 2]`. `kernel` is a compiled replacement for
+        `reduce_logits_in_blocks`. `rows` holds the trained rows of the head's weight matrix, if `lora.tokens`
+        is set.
         """
         hidden = hidden.to(linear.weight.dtype)  # Mamba's hidden states stay in fp32
         delta_ids, delta_logits = (rows.ids, F.linear(hidden, rows.delta)) if rows else (None, None)
-        kernel = kernel or reduce_logits_in_blocks
-        reducer = _ChunkReducer(self, logits_fn, temperature, kernel, delta_ids, torch.is_grad_enabled())
+        size = self.chunk_rows or rows_per_chunk(CHUNK_LOGITS, len(linear.weight), hidden.device)
+        chunks, kernel = _split_positions(temperatures, size), kernel or reduce_logits_in_blocks
+        reducer = _Reducer(self, logits_fn, chunks, with_entropy, torch.is_grad_enabled(), kernel, delta_ids)
         return _ChunkedReduction.apply(reducer, hidden, linear.weight, linear.bias, delta_logits)
+
+
+def reduce_unfused(
+    logits: Tensor, logits_fn: LogitsFn, temperatures: Temperatures, with_entropy: bool = False
+) -> Tensor:
+    """Do as `FusedHead.reduce`, from the full `[positions, vocabulary]` logits, which it may overwrite."""
+    chunks = _split_positions(temperatures, max(1, len(logits)))
+    needs_grad, kernel = torch.is_grad_enabled(), reduce_logits_in_blocks
+    reducer = _Reducer(FusedHead(), logits_fn, chunks, with_entropy, needs_grad, kernel)
+    return _UnfusedReduction.apply(reducer, logits)
 
 
 def reduce_logits(
     raw_logits: Tensor,
     targets: Tensor,
+    grad_output: Tensor | None,
     head: FusedHead,
     formula: Formula,
     temperature: float,
     needs_grad: bool,
+    with_entropy: bool,
 ) -> tuple[Tensor, Tensor | None]:
     """Reduce the LM head's `[positions, vocabulary]` output to one number per position, such as a log-prob.
 
     `formula` computes that number. Returns the numbers and, if `needs_grad`, their gradient with respect to
     `raw_logits`.
+
+    `with_entropy` makes the numbers `[positions, 2]`, with the entropy second. The gradient is then the
+    loss's, and needs `grad_output`, which is the loss's gradient with respect to those numbers.
     """
     logits = head.logits(raw_logits, temperature)
-    values, grad_fn = formula(logits.log_softmax(-1), targets)
+    logprobs = logits.log_softmax(-1)
+    if with_entropy:
+        entropy, entropy_grad_fn = _entropy(logprobs)  # first, since `formula` may overwrite the log-probs
+    values, grad_fn = formula(logprobs, targets)
+    if with_entropy:
+        values = torch.stack([values, entropy], -1)
     if not needs_grad:
         return values, None
     grad = grad_fn()
+    if grad_output is not None:
+        grad = grad.mul_(grad_output[:, :1]).addcmul_(entropy_grad_fn(), grad_output[:, 1:])
     if head.cap:
         grad = grad.mul_(1 - logits.mul_(temperature / head.cap).square_())
     if head.scale != temperature:
@@ -135,19 +166,32 @@ def reduce_logits(
     return values, grad.to(raw_logits.dtype)
 
 
+def _entropy(logprobs: Tensor) -> FormulaResult:
+    """Return each row's entropy, and a function for its gradient. It overwrites nothing."""
+    probabilities = logprobs.exp()
+    # The clamp keeps a token that the model masks with a logit of -inf from giving 0 x inf.
+    terms = logprobs.clamp(min=torch.finfo(logprobs.dtype).min).mul_(probabilities)
+    entropy = -terms.sum(-1)
+    return entropy, lambda: terms.addcmul_(probabilities, entropy[:, None]).neg_()
+
+
 def reduce_logits_in_blocks(
-    raw_logits: Tensor, targets: Tensor, *settings: Any
+    raw_logits: Tensor, targets: Tensor, grad_output: Tensor | None, *settings: Any
 ) -> tuple[Tensor, Tensor | None]:
     """Run `reduce_logits` on a few positions at a time, to keep its fp32 temporaries small.
 
     The gradient is written over `raw_logits`.
     """
-    size, values = rows_per_chunk(BLOCK_LOGITS, raw_logits.shape[1], raw_logits.device), []
-    for block, block_targets in zip(raw_logits.split(size), targets.split(size)):
-        block_values, grad = reduce_logits(block, block_targets, *settings)
+    *_, with_entropy = settings  # which doubles the temporaries, so its blocks are half the size
+    size = rows_per_chunk(BLOCK_LOGITS, raw_logits.shape[1] * (1 + with_entropy), raw_logits.device)
+    values = []
+    for start in range(0, len(raw_logits), size):
+        block = slice(start, start + size)
+        block_grad_output = None if grad_output is None else grad_output[block]
+        block_values, grad = reduce_logits(raw_logits[block], targets[block], block_grad_output, *settings)
         values.append(block_values)
         if grad is not None:
-            block.copy_(grad)
+            raw_logits[block] = grad
     return torch.cat(values), None if grad is None else raw_logits
 
 
@@ -159,27 +203,63 @@ def rows_per_chunk(max_logits: dict[str, int], vocab_size: int, device: torch.de
     return max(1, value_for_device(max_logits, device) // vocab_size)
 
 
-class _ChunkReducer(NamedTuple):
+class _Chunk(NamedTuple):
+    """Consecutive positions whose logits are computed together, at one temperature."""
+
+    positions: slice
+    temperature: float
+
+
+def _split_positions(temperatures: Temperatures, size: int) -> list[_Chunk]:
+    chunks, stop = [], 0
+    for temperature, runs in groupby(temperatures, key=lambda run: run[0]):
+        start, stop = stop, stop + sum(count for _, count in runs)
+        chunks += [_Chunk(slice(i, min(i + size, stop)), temperature) for i in range(start, stop, size)]
+    return chunks
+
+
+class _Reducer(NamedTuple):
     """Computes the logits of one chunk of tokens, and reduces them to one number (such as a log-prob) each.
 
-    Its fields are the fused head's arguments that need no gradient.
+    Its fields are the head's arguments that need no gradient.
     """
 
     head: FusedHead
     logits_fn: LogitsFn
-    temperature: float
-    kernel: Callable[..., tuple[Tensor, Any]]
-    delta_ids: Tensor | None  # [K] the tokens whose rows of the head are trained beside a LoRA adapter
+    chunks: list[_Chunk]
+    with_entropy: bool
     needs_grad: bool
+    kernel: Callable[..., tuple[Tensor, Any]]
+    delta_ids: Tensor | None = None  # [K] the tokens whose rows of the head are trained beside a LoRA adapter
+
+    def new_values(self, like: Tensor) -> Tensor:
+        """Return an empty fp32 tensor for the results of all positions, of which `like` has one row each."""
+        return torch.empty((len(like), 2) if self.with_entropy else len(like), device=like.device)
+
+    def raw_logits(
+        self, chunk: _Chunk, hidden: Tensor, weight: Tensor, bias: Tensor | None, delta_logits: Tensor | None
+    ) -> Tensor:
+        raw_logits = matmul.linear(hidden[chunk.positions], weight, bias)
+        if delta_logits is not None and self.delta_ids is not None:
+            raw_logits.index_add_(-1, self.delta_ids, delta_logits[chunk.positions])
+        return raw_logits
 
     def reduce(
-        self, chunk: slice, hidden: Tensor, weight: Tensor, bias: Tensor | None, delta_logits: Tensor | None
+        self, chunk: _Chunk, raw_logits: Tensor, grad_output: Tensor | None = None
     ) -> tuple[Tensor, Any]:
-        raw_logits = matmul.linear(hidden[chunk], weight, bias)
-        if delta_logits is not None and self.delta_ids is not None:
-            raw_logits.index_add_(-1, self.delta_ids, delta_logits[chunk])
-        settings = self.head, self.logits_fn.formula, self.temperature, self.needs_grad
-        return self.kernel(raw_logits, self.logits_fn.targets(chunk), *settings)
+        """Return the chunk's numbers, and `d_logits` if it is needed and can be known yet."""
+        needs_grad = self.needs_grad and (grad_output is not None or not self.with_entropy)
+        settings = self.head, self.logits_fn.formula, chunk.temperature, needs_grad, self.with_entropy
+        grad_output = None if grad_output is None else grad_output[chunk.positions]
+        return self.kernel(raw_logits, self.logits_fn.targets(chunk.positions), grad_output, *settings)
+
+    def backward_to_inputs(
+        self, chunk: _Chunk, d_logits: Tensor, weight: Tensor, d_hidden: Tensor, d_delta: Tensor | None
+    ) -> None:
+        """Fill the chunk's rows of `d_hidden` and `d_delta`."""
+        d_hidden[chunk.positions] = matmul.linear(d_logits, weight.T)
+        if d_delta is not None and self.delta_ids is not None:
+            d_delta[chunk.positions] = d_logits.index_select(-1, self.delta_ids)
 
 
 class _ChunkedReduction(torch.autograd.Function):
@@ -189,31 +269,31 @@ class _ChunkedReduction(torch.autograd.Function):
     trains. The output is one number per position, such as a log-prob. `d_hidden`, `d_logits` and `d_delta`
     are the gradients of that number with respect to the position's hidden state, logits and `delta_logits`.
     The backward pass multiplies them by the loss's gradient.
+
+    With the entropy, they are the loss's own gradients, and the backward pass computes them.
     """
 
     @staticmethod
-    def forward(ctx: Any, reducer: _ChunkReducer, *inputs: Any) -> Tensor:
+    def forward(ctx: Any, reducer: _Reducer, *inputs: Any) -> Tensor:
         hidden, weight, _, delta_logits = inputs
-        size = reducer.head.chunk_rows or rows_per_chunk(CHUNK_LOGITS, len(weight), hidden.device)
         ctx.reducer = reducer
-        ctx.chunks = [slice(start, start + size) for start in range(0, len(hidden), size)]
         # The gradient from earlier microbatches, to add to in place. It is None in bf16 and under FSDP, where
         # each microbatch's gradient is moved to the fp32 master weights.
         ctx.weight_grad = weight.grad
-        ctx.saved_d_logits = {}
+        ctx.saved_chunks = {}  # by the chunk's index: `d_logits` or, with the entropy, the raw logits
         trains_head = any(ctx.needs_input_grad[2:4])
-        values = torch.empty(len(hidden), device=hidden.device)
-        d_hidden = torch.empty_like(hidden)
+        values, d_hidden = reducer.new_values(hidden), torch.empty_like(hidden)
         d_delta = None if delta_logits is None else torch.empty_like(delta_logits)
-        for chunk in reversed(ctx.chunks):  # so that the chunk which is always saved comes last, and is full
-            values[chunk], d_logits = reducer.reduce(chunk, *inputs)
-            if reducer.needs_grad:
-                d_hidden[chunk] = matmul.linear(d_logits, weight.T)
-                if d_delta is not None:
-                    d_delta[chunk] = d_logits.index_select(-1, reducer.delta_ids)
-                if trains_head and (reducer.head.keeps_all_chunks or chunk.start == 0):
-                    ctx.saved_d_logits[chunk.start] = d_logits
-            del d_logits
+        # In reverse, so that the chunk which is always saved comes last, and is full.
+        for index, chunk in reversed(list(enumerate(reducer.chunks))):
+            logits = reducer.raw_logits(chunk, *inputs)
+            values[chunk.positions], d_logits = reducer.reduce(chunk, logits)
+            if d_logits is not None:
+                logits = d_logits
+                reducer.backward_to_inputs(chunk, d_logits, weight, d_hidden, d_delta)
+            if reducer.needs_grad and trains_head and (reducer.head.keeps_all_chunks or not index):
+                ctx.saved_chunks[index] = logits
+            del logits, d_logits
         ctx.save_for_backward(d_hidden, d_delta, *inputs)
         return values
 
@@ -221,27 +301,33 @@ class _ChunkedReduction(torch.autograd.Function):
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         d_hidden, d_delta, *inputs = ctx.saved_tensors
         hidden, weight, bias, _ = inputs
-        trains_weight, trains_bias = ctx.needs_input_grad[2:4]
+        reducer, (trains_weight, trains_bias) = ctx.reducer, ctx.needs_input_grad[2:4]
+        factors = torch.ones_like(grad_output[:, 0]) if reducer.with_entropy else grad_output
 
-        def scale_rows(rows: Tensor, chunk: slice = slice(None)) -> Tensor:
-            return torch.mul(rows[chunk], grad_output[chunk, None], out=torch.empty_like(rows[chunk]))
+        def scale_rows(rows: Tensor, positions: slice = slice(None)) -> Tensor:
+            if reducer.with_entropy:
+                return rows[positions]
+            return torch.mul(rows[positions], factors[positions, None], out=torch.empty_like(rows[positions]))
 
         grad_weight, grad_bias = ctx.weight_grad, None
         # One matmul accumulates in fp32 by itself. Several need an fp32 total, or each sum would be rounded.
-        dtype = torch.float32 if len(ctx.chunks) > 1 else weight.dtype
-        if trains_weight or trains_bias:
-            for chunk in ctx.chunks:
-                d_logits = ctx.saved_d_logits.pop(chunk.start, None)
-                if d_logits is None:
-                    _, d_logits = ctx.reducer.reduce(chunk, *inputs)
-                if trains_weight:
-                    grad_weight = matmul.weight_gradient(
-                        d_logits, scale_rows(hidden, chunk), grad_weight, dtype
-                    )
-                if trains_bias:
-                    chunk_grad = (grad_output[chunk].to(d_logits.dtype) @ d_logits).float()
-                    grad_bias = chunk_grad if grad_bias is None else grad_bias + chunk_grad
-                del d_logits
+        dtype = torch.float32 if len(reducer.chunks) > 1 else weight.dtype
+        needs_d_logits = trains_weight or trains_bias or reducer.with_entropy
+        for index, chunk in enumerate(reducer.chunks if needs_d_logits else ()):
+            is_saved = index in ctx.saved_chunks
+            d_logits = ctx.saved_chunks.pop(index) if is_saved else reducer.raw_logits(chunk, *inputs)
+            if reducer.with_entropy:  # so far, it holds the raw logits
+                _, d_logits = reducer.reduce(chunk, d_logits, grad_output)
+                reducer.backward_to_inputs(chunk, d_logits, weight, d_hidden, d_delta)
+            elif not is_saved:
+                _, d_logits = reducer.reduce(chunk, d_logits)
+            if trains_weight:
+                scaled_hidden = scale_rows(hidden, chunk.positions)
+                grad_weight = matmul.weight_gradient(d_logits, scaled_hidden, grad_weight, dtype)
+            if trains_bias:
+                chunk_grad = (factors[chunk.positions].to(d_logits.dtype) @ d_logits).float()
+                grad_bias = chunk_grad if grad_bias is None else grad_bias + chunk_grad
+            del d_logits
         if trains_weight and grad_weight is None:  # FSDP needs a gradient even from a pass with no positions
             grad_weight = torch.zeros_like(weight)
         if trains_bias and grad_bias is None:
@@ -252,17 +338,20 @@ class _ChunkedReduction(torch.autograd.Function):
         return None, scale_rows(d_hidden), grad_weight, grad_bias, grad_delta
 
 
-class UnfusedReduction(torch.autograd.Function):
-    """Reduces full `[positions, vocabulary]` logits to one number per position, such as a log-prob.
-
-    It is used in place of the fused LM head, which never holds all logits at once.
-    """
+class _UnfusedReduction(torch.autograd.Function):
+    """The reduction of full `[positions, vocabulary]` logits, which it overwrites with their gradient."""
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, logits_fn: LogitsFn) -> Tensor:
-        values, ctx.logits_grad_fn = logits_fn.formula(logits.log_softmax(-1), logits_fn.targets(slice(None)))
+    def forward(ctx: Any, reducer: _Reducer, logits: Tensor) -> Tensor:
+        ctx.reducer, ctx.logits, values = reducer, logits.detach(), reducer.new_values(logits)
+        for chunk in reducer.chunks:
+            values[chunk.positions], _ = reducer.reduce(chunk, ctx.logits[chunk.positions])
         return values
 
     @staticmethod
-    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None]:
-        return ctx.logits_grad_fn().mul_(grad_output[:, None]), None
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[None, Tensor]:
+        if not ctx.reducer.with_entropy:
+            return None, ctx.logits.mul_(grad_output[:, None])
+        for chunk in ctx.reducer.chunks:
+            ctx.reducer.reduce(chunk, ctx.logits[chunk.positions], grad_output)
+        return None, ctx.logits

@@ -5,6 +5,7 @@ to.
 """
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -26,12 +27,14 @@ def run_passes(
     passes: Iterable[Pass],
     device: torch.device,
     output_fns: OutputFnFactory | None = None,
+    with_entropy: bool = False,
 ) -> Iterator[tuple[SeqIds, Tensor]]:
     """Run the model on each of a rank's microbatches, and yield sequence ids with their per-token outputs.
 
     A long sequence may span several microbatches, and is yielded after the last of them. The outputs are one
-    flat tensor with a number, such as a log-prob, for each response token. In training, the caller must
-    backpropagate through them before it advances this generator.
+    flat tensor with a number, such as a log-prob, for each response token. `with_entropy` makes them
+    `[tokens, 2]`, with the entropy second. In training, the caller must backpropagate through them before it
+    advances this generator.
 
     Nothing is yielded for a microbatch that only computes a prefix's keys and values for later microbatches,
     or that only keeps an idle rank in step with FSDP. This function runs the backward pass of such
@@ -40,7 +43,7 @@ def run_passes(
     store = PrefixStore()
     cached_outputs: _CachedOutputs = {}
     for microbatch, backward, frees in passes:
-        inputs = layout.inputs(microbatch)
+        inputs = replace(layout.inputs(microbatch), with_entropy=with_entropy)
         with torch.set_grad_enabled(backward):
             if output_fns:
                 outputs = model(inputs.to(device), store, output_fns(microbatch, inputs))

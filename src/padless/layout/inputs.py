@@ -29,6 +29,9 @@ class ModelInputs:
     logit_positions: Tensor  # [P] indices into the flattened `input_ids`
     targets: Tensor  # [P] the token id that each of those positions predicts
     output_index: Tensor  # [response tokens] each token's index into the P predictions
+    # `(temperature, count)` for each run of those predictions, where None is the model's own temperature.
+    temperatures: list[tuple[float | None, int]]
+    with_entropy: bool = False  # whether to output the entropy of each prediction too
     # The token spans whose keys and values earlier microbatches cached, by cache key. They are numbered as if
     # they were appended to the packed row.
     read_spans: dict[Hashable, range] = field(default_factory=dict)
@@ -71,27 +74,34 @@ class Layout:
         slice_indices, shape = self.arrange(microbatch)
         input_ids = np.full(shape[0] * shape[1], self.pad_id, dtype=np.int64)
         position_ids, seq_counts = np.zeros_like(input_ids), np.zeros_like(input_ids)
-        # A prediction's position and target are packed into one int64, so that `np.unique` merges equal ones.
-        predictions = {}
+        sequences, predictions = microbatch.batch.sequences, {}
+        temperatures = list(
+            dict.fromkeys(sequences[seq_id].temperature for seq_id in microbatch.target_positions)
+        )
         for part, indices in zip(microbatch.slices, slice_indices):
-            tokens = microbatch.batch.sequences[part.seq_id].tokens
+            tokens = sequences[part.seq_id].tokens
             input_ids[indices] = tokens[part.start : part.stop]
             position_ids[indices] = np.arange(part.start, part.stop)
             seq_counts[indices] += 1
             target_positions = microbatch.target_positions[part.seq_id]
             logit_positions = indices[target_positions - 1 - part.start]
-            predictions[part.seq_id] = logit_positions << 32 | tokens[target_positions]
+            # A prediction's temperature, position and target are packed into one int64, so that `np.unique`
+            # merges equal predictions and sorts them by temperature.
+            offset = temperatures.index(sequences[part.seq_id].temperature) * len(input_ids)
+            predictions[part.seq_id] = (offset + logit_positions) << 32 | tokens[target_positions]
         ordered = np.concatenate([predictions[seq_id] for seq_id in microbatch.target_positions])
         distinct, output_index = np.unique(ordered, return_inverse=True)
+        temperature_ids, logit_positions = np.divmod(distinct >> 32, len(input_ids))
         inputs = ModelInputs(
             input_ids=torch.from_numpy(input_ids).view(shape),
             position_ids=torch.from_numpy(position_ids).view(shape),
             attention_mask=None,
             segments=None,
             seq_counts=torch.from_numpy(seq_counts).view(shape),
-            logit_positions=torch.from_numpy(distinct >> 32),
+            logit_positions=torch.from_numpy(logit_positions),
             targets=torch.from_numpy(distinct & 0xFFFFFFFF),
             output_index=torch.from_numpy(output_index),
+            temperatures=list(zip(temperatures, np.bincount(temperature_ids).tolist())),
         )
         if microbatch.layout in DENSE_LAYOUTS:
             return replace(inputs, attention_mask=inputs.seq_counts)

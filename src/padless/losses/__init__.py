@@ -24,10 +24,12 @@ from padless.losses.objectives import (
     sft_loss,
     value_loss,
 )
-from padless.losses.reduction import Loss, Mean, chosen_weights, pair_weights, token_weights
+from padless.losses.reduction import Loss, Mean, chosen_weights, pair_weights, token_weights, top_quantile
+from padless.losses.term import LossTerm
 
 __all__ = [
     "Loss",
+    "LossTerm",
     "Mean",
     "bradley_terry_loss",
     "chosen_weights",
@@ -45,6 +47,7 @@ __all__ = [
     "sft_loss",
     "token_rewards",
     "token_weights",
+    "top_quantile",
     "turn_advantages",
     "value_loss",
     "whiten",

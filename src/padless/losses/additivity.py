@@ -8,7 +8,7 @@ import inspect
 import random
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache, partial, wraps
 from itertools import chain, combinations
 from typing import Any
 
@@ -62,7 +62,7 @@ def loss_identity(loss: Callable[..., Loss]) -> Hashable:
     return getattr(function, "__code__", None) or id(type(function))
 
 
-def rows_to_check(batch: Batch, skip: Tensor | None) -> list[int]:
+def rows_to_check(batch: Batch, skip: Tensor) -> list[int]:
     """Return the indices of a few of the batch's samples to check the loss on, the same on all ranks.
 
     Skipped samples are left out, and preference pairs stay together.
@@ -71,7 +71,7 @@ def rows_to_check(batch: Batch, skip: Tensor | None) -> list[int]:
     starts = [
         start
         for start in range(0, len(batch), unit_size)
-        if all(batch.sizes[start : start + unit_size]) and (skip is None or not skip[start])
+        if all(batch.sizes[start : start + unit_size]) and not skip[start]
     ]
     chosen = random.Random(0).sample(starts, min(SAMPLE_SIZE, len(starts)))
     return [start + offset for start in chosen for offset in range(unit_size)]
@@ -99,6 +99,21 @@ def check_additive(loss: Callable[..., Loss], rows: LossArguments, paired: bool)
         if conclusive:
             _compare(loss, rows, together, unit_size)
     return conclusive
+
+
+def check_additive_with_entropy(loss: Callable[..., Loss], rows: LossArguments, paired: bool) -> bool:
+    """Do as `check_additive`, and again for the gradient with respect to `rows.columns["entropy"]`.
+
+    The two gradients are checked apart, or the larger would hide a fault in a small entropy bonus.
+    """
+
+    @wraps(loss)
+    def of_entropy(entropy: Tensor, _outputs: Tensor, **columns: Tensor) -> Loss:
+        return loss(_outputs, entropy=entropy, **columns)
+
+    columns = rows.columns | {"_outputs": rows.outputs}
+    swapped = LossArguments(columns.pop("entropy"), columns, rows.response_mask)
+    return check_additive(loss, rows, paired) | check_additive(of_entropy, swapped, paired)
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from padless.batch import Batch, Sequence
 from padless.config import DPOLossConfig, KTOLossConfig, PolicyLossConfig, RewardModelLossConfig
+from padless.errors import UserError
 from padless.losses.reduction import Loss, Mean
 
 # DPO's accuracy counts a chosen reply as the winner only if its log-ratio leads by more than this. So
@@ -159,6 +160,8 @@ def policy_loss(
     old: Tensor | None = None,  # [n, R] log-probs before the step's first update; None in that update
     reference: Tensor | None = None,  # [n, R] the reference's log-probs, which add a KL penalty
     sampled: Tensor | None = None,  # [n, R] log-probs with which the engine drew the tokens
+    entropy: Tensor | None = None,  # [n, R] from `update(..., with_entropy=True)`
+    entropy_weights: Tensor | None = None,  # [n, R] the entropy bonus's coefficient and reduction
 ) -> Loss:
     """Return the clipped policy-gradient loss of PPO, GRPO, GSPO, Dr. GRPO or DAPO, or CISPO's loss.
 
@@ -199,7 +202,14 @@ def policy_loss(
         kl = drift.expm1() - drift  # an estimate that is unbiased and never negative
         losses = losses + cfg.beta * kl
         metrics["kl"] = Mean.of(kl, mask)
-    return Loss((weights * losses.where(mask, 0)).sum(), metrics)
+    total = (weights * losses.where(mask, 0)).sum()
+    if entropy is not None:
+        metrics["entropy"] = Mean.of(entropy, mask)
+    if entropy_weights is not None:
+        if entropy is None:
+            raise UserError("`entropy_weights` needs `update(..., with_entropy=True)`.")
+        total = total - (entropy_weights * entropy).sum()
+    return Loss(total, metrics)
 
 
 def value_loss(values: Tensor, clip: float, weights: Tensor, returns: Tensor, old: Tensor) -> Loss:

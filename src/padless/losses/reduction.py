@@ -7,8 +7,13 @@ weighted sum. A metric is a `Mean`, kept as a total and a count. Both add up ove
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from torch import Tensor
+
+# A value within this fraction of a quantile counts as reaching it. Tokens with the same prefix have the same
+# entropy, and rounding, which differs between padding layouts, must not break such a tie.
+QUANTILE_MARGIN = 1e-5
 
 
 @dataclass(frozen=True)
@@ -73,6 +78,17 @@ def token_weights(mask: Tensor, reduction: str = "token_mean", length: int | Non
     raise ValueError(
         f"reduction must be token_mean, sequence_mean or constant_length (with `length`), not {reduction!r}."
     )
+
+
+def top_quantile(values: Tensor, mask: Tensor, share: float) -> Tensor:
+    """Return the part of `mask` that has the highest `share` of its `values`. All tensors are `[N, R]`.
+
+    A token is kept if its value is at least the `1 - share` quantile, so ties are all kept.
+    """
+    if not mask.any():
+        return mask
+    threshold = np.quantile(values[mask].double().numpy(), 1 - share)  # torch's takes at most 2^24 values
+    return mask & (values >= threshold - QUANTILE_MARGIN * abs(threshold))
 
 
 def pair_weights(rows: int) -> Tensor:

@@ -108,7 +108,7 @@ class Compiler:
         return self._block(block, *args, **kwargs)
 
     def reduce_logits(
-        self, raw_logits: Tensor, targets: Tensor, *settings: Any
+        self, raw_logits: Tensor, targets: Tensor, grad_output: Tensor | None, *settings: Any
     ) -> tuple[Tensor, Tensor | None]:
         """Reduce a chunk of logits to per-token values, such as log-probs, with the compiled kernel.
 
@@ -116,23 +116,30 @@ class Compiler:
         is compared with eager mode. If the results differ, calls with that value run eagerly.
         """
         if self._checks_head and settings not in self.head_failures:
-            reason = failure_reason(self._check_head, raw_logits, targets, settings)
+            reason = failure_reason(self._check_head, raw_logits, targets, grad_output, settings)
             self.head_failures[settings] = reason
             if reason:
                 logging.getLogger(__name__).warning(f"The head runs eagerly, because when compiled {reason}.")
         if len(raw_logits) == 1 or self.head_failures.get(settings):  # one row would compile again
-            return reduce_logits_in_blocks(raw_logits, targets, *settings)
-        return self._reduce_compiled(raw_logits, targets, settings)
+            return reduce_logits_in_blocks(raw_logits, targets, grad_output, *settings)
+        return self._reduce_compiled(raw_logits, targets, grad_output, settings)
 
-    def _reduce_compiled(self, raw_logits: Tensor, targets: Tensor, settings: Any) -> Any:
+    def _reduce_compiled(
+        self, raw_logits: Tensor, targets: Tensor, grad_output: Tensor | None, settings: Any
+    ) -> Any:
         # Detach the inputs, or torch.compile would recompile whenever they are views of a different tensor.
         raw_logits = raw_logits.detach()
         targets = targets.clone() if targets.storage_offset() else targets.detach()
+        if grad_output is not None:
+            grad_output = grad_output.clone(memory_format=torch.contiguous_format)
+            torch._dynamo.mark_static(grad_output, 1)
         for tensor in (raw_logits, targets):
             torch._dynamo.mark_static(tensor, 1)
-        return self._reduce_logits(raw_logits, targets, *settings)
+        return self._reduce_logits(raw_logits, targets, grad_output, *settings)
 
-    def _check_head(self, raw_logits: Tensor, targets: Tensor, settings: Any) -> None:
+    def _check_head(
+        self, raw_logits: Tensor, targets: Tensor, grad_output: Tensor | None, settings: Any
+    ) -> None:
         """Check that the compiled reduction of logits matches eager mode.
 
         The check uses random logits, because the first real call may come from the dummy batch that measures
@@ -141,8 +148,10 @@ class Compiler:
         count = max(2, min(PROBE_ROWS, rows_per_chunk(CHUNK_LOGITS, raw_logits.shape[1], raw_logits.device)))
         left, right = (x.to(raw_logits) for x in random_tensors((count, 8), (8, raw_logits.shape[1])))
         targets = targets[torch.arange(count, device=targets.device) % len(targets)]
-        actual = self._reduce_compiled(left @ right, targets, settings)
-        expected = reduce_logits_in_blocks(left @ right, targets, *settings)
+        if grad_output is not None:
+            grad_output = random_tensors((count, 2))[0].to(grad_output)
+        actual = self._reduce_compiled(left @ right, targets, grad_output, settings)
+        expected = reduce_logits_in_blocks(left @ right, targets, grad_output, *settings)
         for compiled, eager in zip(actual, expected):
             if eager is not None:
                 Difference.measure("result", compiled, eager, raw_logits.dtype).require_small()

@@ -22,7 +22,7 @@ from padless.kernels.block_forward import (
     install_block_forward,
     set_context_var,
 )
-from padless.kernels.fused_head import FusedHead, LogitsFn, UnfusedReduction, make_logprob_fn
+from padless.kernels.fused_head import FusedHead, LogitsFn, make_logprob_fn, reduce_unfused
 from padless.kernels.prefix_cache import PrefixCache, PrefixStore
 from padless.kernels.recurrent.interception import FAST_KERNELS, RecurrenceBackend, intercept_recurrences
 from padless.kernels.recurrent.recurrences import RecurrenceFn
@@ -35,8 +35,8 @@ from padless.model.compile import Compiler, grad_mode_without_saving
 from padless.model.lora.token_rows import active_rows
 
 # A function that makes a `Policy` return another per-token value than log-probs, such as a divergence from a
-# teacher. It is called as `fn(policy, model_kwargs, positions)`.
-OutputFn = Callable[["Policy", dict[str, Any], Tensor], Tensor]
+# teacher. It is called as `fn(policy, model_kwargs, inputs)`.
+OutputFn = Callable[["Policy", dict[str, Any], ModelInputs], Tensor]
 # The name of a method that is added to an LM head which FSDP shards separately. Calling it with `(fn, *args)`
 # runs `fn(*args)` while the head's weights are gathered.
 WITH_WEIGHTS = "padless_with_weights"
@@ -44,6 +44,8 @@ WITH_WEIGHTS = "padless_with_weights"
 
 class Scorer(nn.Module):
     """The base class of modules that map a microbatch to one fp32 value for each response token."""
+
+    has_entropy = False  # whether the outputs come from a distribution over tokens
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -137,6 +139,8 @@ class Policy(Scorer):
     forward computes them all at once.
     """
 
+    has_entropy = True
+
     def __init__(self, model: Any, head: FusedHead | None, temperature: float = 1.0) -> None:
         super().__init__(model)
         self.head, self.temperature = head, temperature
@@ -145,8 +149,8 @@ class Policy(Scorer):
         self, kwargs: dict[str, Any], inputs: ModelInputs, output_fn: OutputFn | None = None
     ) -> Tensor:
         if output_fn:
-            return output_fn(self, kwargs, inputs.logit_positions)
-        return self.reduce_logits(kwargs, inputs.logit_positions, make_logprob_fn(inputs.targets))
+            return output_fn(self, kwargs, inputs)
+        return self.reduce_logits(kwargs, inputs, make_logprob_fn(inputs.targets))
 
     def logits(self, kwargs: dict[str, Any], positions: Tensor) -> Tensor:
         """Return the fp32 `[positions, vocab]` logits, before the temperature is applied."""
@@ -161,17 +165,23 @@ class Policy(Scorer):
             return linear(hidden), self.head
         return self._run(self.model, kwargs).logits.flatten(0, 1).index_select(0, positions), FusedHead()
 
-    def reduce_logits(self, kwargs: dict[str, Any], positions: Tensor, logits_fn: LogitsFn) -> Tensor:
-        """Return one fp32 value, such as a log-prob, for each token position in `positions`.
+    def reduce_logits(self, kwargs: dict[str, Any], inputs: ModelInputs, logits_fn: LogitsFn) -> Tensor:
+        """Return one fp32 value, such as a log-prob, for each of `inputs.logit_positions`.
 
-        `logits_fn` computes it from the position's logits, after they are divided by the temperature.
+        `logits_fn` computes it from the position's logits, after they are divided by the temperature. If
+        `inputs.with_entropy`, the result is `[positions, 2]`, with the entropy second.
         """
+        positions = inputs.logit_positions
+        temperatures = [(own or self.temperature, count) for own, count in inputs.temperatures]
         if not self.head:
-            return UnfusedReduction.apply(self.logits(kwargs, positions) / self.temperature, logits_fn)
+            logits, _ = self.raw_logits(kwargs, positions)
+            return reduce_unfused(logits, logits_fn, temperatures, inputs.with_entropy)
         linear, hidden = self.model.get_output_embeddings(), self.hidden_states(kwargs, positions)
         kernel = self.compiler.reduce_logits if self.compiler and self.is_compiled else None
-        reduce = partial(self.head.reduce, kernel=kernel, rows=active_rows(linear))
-        run = partial(reduce, linear, logits_fn=logits_fn, temperature=self.temperature)
+        reduce = partial(self.head.reduce, linear, kernel=kernel, rows=active_rows(linear))
+        run = partial(
+            reduce, logits_fn=logits_fn, temperatures=temperatures, with_entropy=inputs.with_entropy
+        )
         return getattr(linear, WITH_WEIGHTS)(run, hidden) if hasattr(linear, WITH_WEIGHTS) else run(hidden)
 
 

@@ -102,8 +102,8 @@ class RolloutGenerator:
         def collect() -> Rollout:
             episodes = iter(all_gather_episodes(local_episodes(), episode_ranks, self.ranks))
             groups = [
-                [replace(e, source=example.source, index=example.index) for e in islice(episodes, group_size)]
-                for example in examples
+                [replace(e, example=x, source=x.source, index=x.index) for e in islice(episodes, group_size)]
+                for x in examples
             ]
             return Rollout(groups)
 

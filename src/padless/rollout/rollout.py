@@ -1,13 +1,13 @@
 """`Rollout`, which presents a batch of sampled episodes as tensors, and DAPO's dynamic sampling."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from padless.batch import Batch, Episode
+from padless.batch import Batch, Episode, Example
 from padless.losses import equal_groups, turn_advantages
 
 
@@ -78,6 +78,11 @@ class Rollout:
         if turn_discount is None:
             return equal_groups(rewards)
         return ~turn_advantages(self.split_by_turn(rewards), turn_discount).reshape(len(rewards), -1).any(-1)
+
+    def examples(self, rows: Iterable[int]) -> list[Example]:
+        """Return the examples that these rows of `batch` were sampled from, one for each group."""
+        by_group = {self.batch.groups[row]: self.episodes[row].example for row in rows}
+        return [example for example in by_group.values() if example]
 
     def by_source(self) -> dict[str, "Rollout"]:
         """Split the episodes by the dataset that each example came from. A lone dataset has the name ""."""

@@ -190,9 +190,5 @@ def connect_to_vllm(
 
 def probe_logprobs(policy: Learner, ids: list[int]) -> list[float]:
     """Return the policy's log-probs of `ids[1:]` at temperature 1, which is how vLLM scores a prompt."""
-    module = policy.weights.module
-    temperature, module.temperature = module.temperature, 1.0
-    try:
-        return policy.score(Batch.of([[Sequence(np.array(ids, np.int32), 1)]]))[0].tolist()
-    finally:
-        module.temperature = temperature
+    sequence = Sequence(np.array(ids, np.int32), prompt_length=1, temperature=1.0)
+    return policy.score(Batch.of([[sequence]]))[0].tolist()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -16,6 +17,7 @@ from padless.errors import UserError
 if TYPE_CHECKING:  # recipes import this module before a run prints anything, so it must load quickly
     from padless.config import RunConfig
     from padless.data.examples import ConcatExamples, Examples
+    from padless.data.replies import ReplyTokeniser
     from padless.learner import Learner
     from padless.logging.logger import Logger
     from padless.parallel.ranks import Ranks
@@ -121,6 +123,21 @@ class Run:
         the recipe declares `from_rewards=False`.
         """
         return self.rollouts.score_for_training(rollout, step)
+
+    def reply_batch(self, examples: list[Example], column: str = "answer") -> Batch:
+        """Under `reads="prompts"`, return a batch of the examples' prompts followed by a column's replies.
+
+        The tokens and the loss mask are those of SFT, and log-probs are at temperature 1. An example whose
+        reply is empty, or too long for `data.max_length`, gets no row.
+        """
+        return self._replies.batch(examples, column)
+
+    @cached_property
+    def _replies(self) -> ReplyTokeniser:
+        from padless.data.replies import ReplyTokeniser  # slow to import
+
+        job = self.job
+        return ReplyTokeniser(job.data_sources, job.chat, job.train_max_length, self.logger.console.say)
 
     def write_samples(self, choose: ChooseFn) -> None:
         """Generate for every row of the data, and write the samples to `cfg.output`. See `generate.py`.

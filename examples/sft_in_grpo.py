@@ -1,0 +1,111 @@
+"""GRPO, plus sft_weight times the SFT loss on the reference reply in each row's reply_column.
+
+    A    = (reward - the group's mean) / the group's std
+    loss = reduce[ -min(r A, clip(r, 1 - low, 1 + high) A) + beta KL(policy, reference) ],  r = p / p_old
+
+    loss=grpo      arXiv 2402.03300   one r per token; mean over each sequence, then over sequences
+    loss=gspo      arXiv 2507.18071   one r per sequence, the geometric mean of its token ratios; no KL
+    loss=dr_grpo   arXiv 2503.20783   no std; token sum / (sequences x max_new_tokens); no KL
+    loss=dapo      arXiv 2503.14476   token mean; a higher upper clip; resampling; a length penalty; no KL
+    loss=cispo     arXiv 2506.13585   -stop_gradient(min(p / p_sampler, cap)) A log p; token mean; no KL
+
+Unlike in the papers, the reference model is never updated, and DAPO resamples a bounded number of times.
+With an environment, a "sequence" above is an episode: the tokens that were sampled in all its turns.
+With loss.turn_discount, each turn has its own A, from its discounted return and the group's at that turn.
+loss.top_entropy_quantile zeroes A at low-entropy tokens, and loss.entropy_coef rewards the others' entropy.
+
+    python examples/sft_in_grpo.py sft_weight=0.5
+"""
+
+from dataclasses import dataclass, field
+from functools import partial
+
+from torch import Tensor
+
+from padless.config import GRPOLossConfig, RunConfig
+from padless.errors import UserError
+from padless.losses import (
+    LossTerm,
+    group_advantages,
+    overlong_penalty,
+    policy_loss,
+    sft_loss,
+    token_weights,
+    top_quantile,
+    turn_advantages,
+)
+from padless.rollout import Rollout, resample
+from padless.run import Run, Step, recipe
+
+
+@dataclass
+class Config(RunConfig):
+    loss: GRPOLossConfig = field(default_factory=GRPOLossConfig)
+    sft_weight: float = 0.1
+    reply_column: str = "answer"
+
+    def check(self) -> None:
+        super().check()
+        if self.rollout.group_size < 2 and not self.eval_only:
+            raise UserError("rollout.group_size must be at least 2: a sample is judged against its group.")
+
+
+@recipe(Config, config="grpo", reads="prompts")
+def main(cfg: Config, run: Run) -> None:
+    policy = run.policy
+    reference = run.models.reference() if cfg.loss.beta else None
+    objective = partial(policy_loss, cfg=cfg.loss)
+    limit, discount = cfg.rollout.max_new_tokens, cfg.loss.turn_discount
+    bonus, quantile = cfg.loss.entropy_coef, cfg.loss.top_entropy_quantile
+
+    def explore(step: Step) -> tuple[Rollout, Tensor]:
+        rollout = run.rollout(step)
+        return rollout, run.reward(step, rollout)
+
+    for step in run.steps():
+        draw = partial(explore, step)
+        rollout, rewards = draw()  # rewards: [prompts, group_size]
+        rollout, rewards = resample(rollout, rewards, draw, cfg.loss.resample_rounds, discount)
+        batch, mask = rollout.batch, rollout.loss_mask(cfg.loss.mask_truncated)
+
+        rewards += overlong_penalty(rollout.longest_turns, limit, cfg.loss.overlong_fraction).view_as(rewards)
+        advantages = group_advantages(rewards, cfg.loss.scale_by_std)  # [N]
+        if discount is not None:
+            by_turn = turn_advantages(rollout.split_by_turn(rewards), discount, cfg.loss.scale_by_std)
+            advantages = by_turn.gather(1, batch.turn_index)
+        advantages = advantages.reshape(len(batch), -1) * mask  # [N, R]
+
+        # Rows whose gradient would be zero are skipped. They still count in the loss's denominators.
+        idle = ~(mask if reference or bonus else advantages).any(-1)
+        reference_logprobs = reference.score(batch, skip=idle) if reference else None  # [N, R]
+
+        # In the first update, p_old equals p. Each later minibatch is scored in the layout of its update,
+        # because in bf16 the rounding of a different layout could alone exceed GSPO's clip range.
+        updates = step.updates(batch)
+        old_logprobs = [None, *(policy.score(batch.select(rows), skip=idle[rows]) for rows in updates[1:])]
+
+        for rows, old in zip(updates, old_logprobs):
+            minibatch, kept = batch.select(rows), mask[rows]
+            if quantile < 1:  # the threshold is over all tokens of the update, so it takes a pass of its own
+                _, entropy = policy.score(minibatch, skip=~kept.any(-1), with_entropy=True)
+                kept = top_quantile(entropy, kept, quantile)
+            replies = run.reply_batch(rollout.examples(rows), cfg.reply_column)
+            sft = LossTerm(replies, sft_loss, weights=cfg.sft_weight * token_weights(replies.loss_mask))
+            update = policy.update(
+                minibatch,
+                objective,
+                skip=idle[rows],
+                weights=token_weights(mask[rows], cfg.loss.reduction, limit),
+                advantages=advantages[rows] * kept,
+                old=old,
+                reference=None if reference_logprobs is None else reference_logprobs[rows],
+                sampled=rollout.logprobs[rows],
+                with_entropy=bool(bonus),
+                entropy_weights=bonus * token_weights(kept) if bonus else None,
+                extra_losses={"sft": sft},
+            )
+            step.log_update(update)
+
+
+if __name__ == "__main__":
+    main()
