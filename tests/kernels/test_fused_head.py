@@ -1,6 +1,7 @@
 """The fused head matches full logits, without holding them or running needless matmuls."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -10,8 +11,8 @@ from torch.utils._pytree import tree_leaves
 
 from padless.batch import Batch
 from padless.kernels import fused_head
-from padless.kernels.fused_head import FusedHead
-from padless.losses import sft_loss, token_weights
+from padless.kernels.fused_head import FusedHead, make_logprob_fn, reduce_unfused
+from padless.losses import Loss
 from tests.building import learner, ranks, sequence
 from tests.tiny import tiny_model
 
@@ -39,6 +40,31 @@ def test_the_chunked_lm_head_matches_the_logprobs_and_gradients_of_full_logits(s
     )
 
 
+@pytest.mark.parametrize("trains", [True, False])
+@pytest.mark.parametrize(
+    "head", [None, FusedHead(keeps_all_chunks=True, chunk_rows=3), FusedHead(2.0, 1.5, chunk_rows=3)]
+)
+def test_the_entropy_and_its_gradient_match_full_logits_at_two_temperatures(head, trains, monkeypatch):
+    monkeypatch.setitem(fused_head.BLOCK_LOGITS, "cpu", 4 * 20)
+    torch.manual_seed(0)
+    linear, hidden = nn.Linear(6, 20).requires_grad_(trains), torch.randn(10, 6, requires_grad=True)
+    linear.bias.data[17:] = -torch.inf  # tokens that the model masks
+    targets, grad_output, runs = torch.randint(17, (10,)), torch.randn(10, 2), [(0.7, 7), (1.0, 3)]
+    logits = linear(hidden)
+    logits = 1.5 * torch.tanh(logits * 2 / 1.5) if head and head.cap else logits[:, :17]
+    distribution = torch.distributions.Categorical(logits=logits / torch.tensor([[0.7]] * 7 + [[1.0]] * 3))
+    expected = torch.stack([distribution.log_prob(targets), distribution.entropy()], -1)
+    reduce = partial(head.reduce, linear, hidden) if head else partial(reduce_unfused, linear(hidden))
+    actual, inputs = (
+        reduce(make_logprob_fn(targets), runs, True),
+        [hidden, *linear.parameters()][: 1 + 2 * trains],
+    )
+    torch.testing.assert_close(actual, expected)
+    torch.testing.assert_close(
+        torch.autograd.grad(actual, inputs, grad_output), torch.autograd.grad(expected, inputs, grad_output)
+    )
+
+
 def test_temperature_divides_the_logits():
     linear = nn.Linear(1, 2, bias=False)
     linear.weight.data = torch.tensor([[0.0], [math.log(3)]])
@@ -47,8 +73,8 @@ def test_temperature_divides_the_logits():
     )
 
 
-@pytest.mark.parametrize("name", ["llama", "windowed"])
-def test_an_update_never_allocates_a_full_attention_matrix_or_full_logits(name, monkeypatch):
+@pytest.mark.parametrize(("name", "with_entropy"), [("llama", False), ("windowed", True)])
+def test_an_update_never_allocates_a_full_attention_matrix_or_full_logits(name, with_entropy, monkeypatch):
     monkeypatch.setitem(fused_head.CHUNK_LOGITS, ranks().device.type, 100 * 300)
     sizes = []
 
@@ -60,11 +86,13 @@ def test_an_update_never_allocates_a_full_attention_matrix_or_full_logits(name, 
 
     policy, batch = learner(tiny_model(name)), Batch.of([[sequence([1] * 1000, [x] * 1000) for x in (2, 3)]])
     with Watching():
-        policy.update(batch, sft_loss, weights=token_weights(batch.loss_mask))
+        policy.update(
+            batch, lambda logprobs, entropy=0: Loss((logprobs + entropy).sum()), with_entropy=with_entropy
+        )
     assert 3000 * 32 <= max(sizes) < 2000 * 300
 
 
-def count_head_matmuls(settings, monkeypatch, trains=True):
+def count_head_matmuls(settings, monkeypatch, trains, with_entropy):
     """Return how many matmuls of the head's size a forward and backward pass over 12 positions runs."""
     rows = []
     for name in ("linear", "weight_gradient"):
@@ -73,15 +101,19 @@ def count_head_matmuls(settings, monkeypatch, trains=True):
             fused_head.matmul, name, lambda x, *rest, real=real: rows.append(len(x)) or real(x, *rest)
         )
     linear, hidden = nn.Linear(6, 20).requires_grad_(trains), torch.randn(12, 6, requires_grad=True)
-    settings.logprobs(linear, hidden, torch.arange(12), 1.0).sum().backward()
+    settings.reduce(
+        linear, hidden, make_logprob_fn(torch.arange(12)), [(1.0, 12)], with_entropy
+    ).sum().backward()
     return sum(rows) / 12
 
 
 @pytest.mark.parametrize(
-    ("keeps", "trains", "matmuls"), [(True, True, 3), (False, True, 3.75), (False, False, 2)]
+    ("keeps", "trains", "matmuls"),
+    [(True, True, [3, 3]), (False, True, [3.75, 3.75]), (False, False, [2, 3])],
 )
-def test_the_head_runs_no_unneeded_matmul(keeps, trains, matmuls, monkeypatch):
-    assert count_head_matmuls(FusedHead(keeps_all_chunks=keeps, chunk_rows=3), monkeypatch, trains) == matmuls
+def test_the_head_runs_no_unneeded_matmul_without_and_with_the_entropy(keeps, trains, matmuls, monkeypatch):
+    head = FusedHead(keeps_all_chunks=keeps, chunk_rows=3)
+    assert [count_head_matmuls(head, monkeypatch, trains, entropy) for entropy in (False, True)] == matmuls
 
 
 def test_the_lm_heads_gradient_is_accumulated_over_chunks_in_fp32():

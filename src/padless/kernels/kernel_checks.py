@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from padless.kernels.attention import AttentionLayer, AttentionOptions, Unsupported
-from padless.kernels.fused_head import FusedHead
+from padless.kernels.fused_head import FusedHead, make_logprob_fn
 from padless.kernels.prefix_cache import PrefixCache, PrefixStore
 from padless.kernels.segment_attention import PORTABLE, VARLEN, SegmentAttention
 from padless.kernels.varlen_attention import MAX_HEAD_DIM
@@ -167,7 +167,9 @@ def _attend_by_formula(segments: list[Segment], options: AttentionOptions, *inpu
     return torch.cat(parts, dim=1).transpose(0, 1)[None]
 
 
-def check_head(head: FusedHead, device: torch.device, dtype: torch.dtype) -> float:
+def check_head(
+    head: FusedHead, device: torch.device, dtype: torch.dtype, with_entropy: bool = False
+) -> float:
     """Check the fused LM head against full logits, and return the largest relative error.
 
     It uses several chunks of positions, because adding up the chunks' weight gradients takes a different
@@ -179,12 +181,17 @@ def check_head(head: FusedHead, device: torch.device, dtype: torch.dtype) -> flo
     def chunked(hidden: Tensor, weight: Tensor) -> Tensor:
         linear = nn.Linear(1, 1, bias=False)
         linear.weight = weight
-        return head.logprobs(linear, hidden, targets.to(device), temperature)
+        logits_fn = make_logprob_fn(targets.to(device))
+        return head.reduce(linear, hidden, logits_fn, [(temperature, len(targets))], with_entropy)
 
     def formula(hidden: Tensor, weight: Tensor) -> Tensor:
         logits = hidden @ weight.T * head.scale
         logits = torch.tanh(logits / head.cap) * head.cap if head.cap else logits
-        return -F.cross_entropy(logits / temperature, targets, reduction="none")
+        logits = logits / temperature
+        logprobs = -F.cross_entropy(logits, targets, reduction="none")
+        if with_entropy:
+            return torch.stack([logprobs, F.cross_entropy(logits, logits.softmax(-1), reduction="none")], -1)
+        return logprobs
 
     hidden, weight = random_tensors((len(targets), 64), (200, 64))
     return _compare([chunked], formula, [hidden, weight / 8 / head.scale], device, dtype, passes=2)

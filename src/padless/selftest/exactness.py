@@ -66,6 +66,7 @@ MODELS: dict[str, tuple[dict[str, Any], set[str]]] = {
 EXPERTS = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 COMPILED_MODELS = {name: MODELS[name][0] for name in ("qwen3", "qwen3_5_text")} | {"qwen3_moe": EXPERTS}
 SCORING_GAP = 3e-5  # a tenth of GSPO's clip range
+ENTROPY_COEF = 1.0  # large enough that the entropy's gradient is not lost in the log-probs'
 SMALL_BUDGET = 128  # a token budget that splits the test batch's sequences across microbatches
 
 Prepare = Callable[[], PreparedModel]
@@ -100,6 +101,12 @@ def kernel_checks(ranks: Ranks, dtype: torch.dtype) -> Section:
     yield "decode attention by matmuls", partial(run_check, check_decode_attention, False, capped)
     yield "chunked head", partial(run_check, check_head, FusedHead())
     yield "chunked head, soft-capped", partial(run_check, check_head, FusedHead(scale=0.5, cap=3.0))
+    check_entropy = partial(check_head, with_entropy=True)
+    yield "chunked head, entropy", partial(run_check, check_entropy, FusedHead(keeps_all_chunks=True))
+    yield (
+        "chunked head, soft-capped entropy",
+        partial(run_check, check_entropy, FusedHead(scale=0.5, cap=3.0)),
+    )
 
 
 def layout_checks(ranks: Ranks, dtype: torch.dtype) -> Section:
@@ -132,7 +139,11 @@ def compiled_checks(ranks: Ranks, dtype: torch.dtype) -> Section:
         try_compile = cache(partial(_try_compile, model, ranks, dtype))
         prepare = partial(_require_compiled, try_compile)
         reference = partial(reference_and_tolerance, _oracle_gradients, model, dtype)
-        yield f"{name}, split sequences", partial(_check_compiled_gradients, prepare, reference)
+        check_gradients = partial(_check_gradients, prepare, reference, "shared_prefix", SMALL_BUDGET)
+        yield f"{name}, split sequences", partial(_check_compiled_head, prepare, check_gradients)
+        if name == "qwen3":  # the head's kernels are the same for all models
+            check_entropy = partial(_check_entropy, prepare, model)
+            yield f"{name}, entropy", partial(_check_compiled_head, prepare, check_entropy)
         yield f"{name}, scoring", partial(_check_scoring_matches_training, prepare)
         yield f"{name}, decoder", partial(_check_compiled_decoder, prepare, model)
 
@@ -156,8 +167,9 @@ def _require_compiled(try_compile: Callable[[], PreparedModel | str]) -> Prepare
     raise CheckFailed(result)
 
 
-def _check_compiled_gradients(prepare: Prepare, reference: Reference) -> Measurements:
-    measurements = _check_gradients(prepare, reference, "shared_prefix", SMALL_BUDGET)
+def _check_compiled_head(prepare: Prepare, check: Callable[[], Measurements]) -> Measurements:
+    """Run `check`, and fail if the LM head fell back to eager mode in it."""
+    measurements = check()
     compiler = prepare().weights.module.compiler
     if compiler and (reasons := list(filter(None, compiler.head_failures.values()))):
         raise CheckFailed(f"the compiled LM head failed its check against eager mode: {reasons[0]}")
@@ -223,10 +235,29 @@ def _check_gradients(prepare: Prepare, reference: Reference, layout: str, budget
     batch, prepared = _test_batch(), prepare()
     learner = prepared.learner(Planner(layout, max_tokens=budget))
     update = learner.update(batch, sft_loss, weights=token_weights(batch.loss_mask))
+    return _compare_last_gradients(prepared, *reference()) | {"positions": update.padding.computed}
+
+
+def _check_entropy(prepare: Prepare, model: Any) -> Measurements:
+    """Compare the gradients of an SFT loss with an entropy bonus with the reference implementation's."""
+    batch, prepared = _test_batch(), prepare()
+
+    def loss(logprobs: torch.Tensor, entropy: torch.Tensor, weights: torch.Tensor) -> Loss:
+        return sft_loss(logprobs + ENTROPY_COEF * entropy, weights)
+
+    def oracle_gradients(model: Any) -> Tensors:
+        entropy = torch.cat([oracle.entropies(model, sequence) for sequence in batch.sequences]).mean()
+        return gradients(oracle.sft(model, batch.sequences) - ENTROPY_COEF * entropy, model)
+
+    learner = prepared.learner(Planner("shared_prefix", max_tokens=SMALL_BUDGET))
+    learner.update(batch, loss, with_entropy=True, weights=token_weights(batch.loss_mask))
+    reference = reference_and_tolerance(oracle_gradients, model, prepared.weights.dtype)
+    return _compare_last_gradients(prepared, *reference)
+
+
+def _compare_last_gradients(prepared: PreparedModel, expected: Tensors, limit: float) -> Measurements:
     state = prepared.optimizer.state()
-    expected, limit = reference()
-    actual = {name: state[f"exp_avg/model.{name}"] for name in expected}
-    return compare_tensors(actual, expected, limit) | {"positions": update.padding.computed}
+    return compare_tensors({name: state[f"exp_avg/model.{name}"] for name in expected}, expected, limit)
 
 
 def _check_decoder(prepare: Prepare, model: Any) -> Measurements:

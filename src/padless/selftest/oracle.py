@@ -23,6 +23,13 @@ def logprobs(model: Any, sequence: Any, temperature: float = 1.0) -> Tensor:
     return torch.stack([rows[position - 1][ids[position]] for position in positions]).cpu()
 
 
+def entropies(model: Any, sequence: Any, temperature: float = 1.0) -> Tensor:
+    """Return the entropy of each response token's distribution, as float64 of shape [response tokens]."""
+    ids = torch.tensor([sequence.tokens.tolist()], device=model.device)
+    logits = model(input_ids=ids, use_cache=False).logits[0, sequence.prompt_length - 1 : -1].double()
+    return torch.distributions.Categorical(logits=logits / temperature).entropy().cpu()
+
+
 def values(model: Any, weight: Tensor, bias: Tensor, sequence: Any) -> Tensor:
     """Return the value head's prediction before each response token, with shape [response tokens]."""
     ids = torch.tensor(sequence.tokens.tolist(), device=model.device)
