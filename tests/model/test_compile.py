@@ -25,7 +25,7 @@ from padless.kernels.segment_attention import CPU_FLASH
 from padless.layout.inputs import Layout
 from padless.layout.plan import Planner
 from padless.learner import Learner
-from padless.losses import divergence_loss, policy_loss, sft_loss, token_weights, value_loss
+from padless.losses import Loss, divergence_loss, policy_loss, sft_loss, token_weights, value_loss
 from padless.model import compile as compiling
 from padless.model.activation_checkpoint import apply_activation_checkpointing
 from padless.model.compile import Compiler, check_compiled
@@ -177,7 +177,7 @@ def test_a_compiled_critic_matches_the_reference_implementation():
     assert_matches(*result, expected, parameters)
 
 
-def test_compiled_distillation_matches_the_reference_implementation():
+def test_compiled_distillation_and_entropy_match_the_reference_implementation():
     model, other, batch = tiny_model("capped"), tiny_model("qwen3", seed=1), awkward_batch()
     student = learner(model, plan="budget")
     teacher = learner(other, plan="pieces")
@@ -190,7 +190,10 @@ def test_compiled_distillation_matches_the_reference_implementation():
         result = gradients_of(student, batch, divergence_loss, against=against, weights=weights)
         expected = torch.cat([oracle.divergences(model, other, s, name, 0.3) for s in batch.sequences]).mean()
         assert_matches(*result, expected, dict(model.named_parameters()))
-    assert list(student.weights.module.compiler.head_failures.values()) == [None] * 3
+    result = gradients_of(student, batch, lambda x, entropy: Loss((x - entropy).sum()), with_entropy=True)
+    expected = sum((oracle.logprobs(model, s) - oracle.entropies(model, s)).sum() for s in batch.sequences)
+    assert_matches(*result, expected, dict(model.named_parameters()))
+    assert list(student.weights.module.compiler.head_failures.values()) == [None] * 5
 
 
 def round_differently_without_gradients(graph):

@@ -93,7 +93,10 @@ def test_the_selftest_passes_on_a_simulated_gpu_and_skips_nothing(sections, tmp_
 @pytest.mark.parametrize(
     ("section", "failed"),
     [
-        ("kernels", ["chunked head", "chunked head, soft-capped"]),
+        (
+            "kernels",
+            [f"chunked head{kind}" for kind in ("", ", soft-capped", ", entropy", ", soft-capped entropy")],
+        ),
         ("recipes", ["dpo", "ppo"]),
         ("layouts", None),
     ],

@@ -141,9 +141,8 @@ def compiled_checks(ranks: Ranks, dtype: torch.dtype) -> Section:
         reference = partial(reference_and_tolerance, _oracle_gradients, model, dtype)
         check_gradients = partial(_check_gradients, prepare, reference, "shared_prefix", SMALL_BUDGET)
         yield f"{name}, split sequences", partial(_check_compiled_head, prepare, check_gradients)
-        if name == "qwen3":  # the head's kernels are the same for all models
-            check_entropy = partial(_check_entropy, prepare, model)
-            yield f"{name}, entropy", partial(_check_compiled_head, prepare, check_entropy)
+        check_entropy = partial(_check_entropy, prepare, model)
+        yield f"{name}, entropy", partial(_check_compiled_head, prepare, check_entropy)
         yield f"{name}, scoring", partial(_check_scoring_matches_training, prepare)
         yield f"{name}, decoder", partial(_check_compiled_decoder, prepare, model)
 
