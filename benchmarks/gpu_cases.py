@@ -26,7 +26,15 @@ from padless.divergence import Divergence
 from padless.engines.interface import Engine, Request, Workload
 from padless.engines.local.select_decoder import COMPILED, DecoderChoice
 from padless.learner import Learner
-from padless.losses import divergence_loss, dpo_loss, pair_weights, policy_loss, sft_loss, token_weights
+from padless.losses import (
+    divergence_loss,
+    dpo_loss,
+    pair_weights,
+    policy_loss,
+    sft_loss,
+    token_weights,
+    top_quantile,
+)
 from padless.parallel.ranks import Ranks
 from padless.rollout.generator import assign_ranks
 from padless.selftest.cost.generation import ScriptedRequest
@@ -177,6 +185,21 @@ def grpo(run: H100Run, policy: Learner, batch: Batch) -> Callable[..., object]:
     return partial(policy.update, batch, loss, **columns)
 
 
+def grpo_with_entropy(run: H100Run, policy: Learner, batch: Batch) -> Callable[[], object]:
+    """Return a function that runs one policy-gradient update with an entropy bonus."""
+    return partial(
+        grpo(run, policy, batch), with_entropy=True, entropy_weights=token_weights(batch.loss_mask)
+    )
+
+
+def grpo_on_top_entropy(run: H100Run, policy: Learner, batch: Batch) -> Callable[[], object]:
+    """Return a function that scores the entropy, and updates on the tokens with the highest."""
+    update, mask = grpo(run, policy, batch), batch.loss_mask
+    return lambda: update(
+        advantages=top_quantile(policy.score(batch, with_entropy=True)[1], mask, 0.2).float()
+    )
+
+
 @dataclass
 class WithReference(RunConfig):
     """A run with a KL penalty, whose memory estimate therefore includes a reference model."""
@@ -278,6 +301,8 @@ CASES = {
     "dpo_0.6b": Case(QWEN3_06B, preference_pairs, dpo, has_peer=True),
     "fewshot_0.6b": Case(QWEN3_06B, fewshot_groups, grpo, has_peer=True),
     "short_prompts_0.6b": Case(QWEN3_06B, short_prompts, grpo, has_peer=True),
+    "entropy_0.6b": Case(QWEN3_06B, short_prompts, grpo_with_entropy),
+    "top_entropy_0.6b": Case(QWEN3_06B, short_prompts, grpo_on_top_entropy),
     "distill_0.6b": Case(QWEN3_06B, even_rows, distill),
     "lora_8b": Case(QWEN3_8B, partial(uneven_rows, ranks=1), cfg=RunConfig(lora=LoraConfig(rank=16))),
     "hybrid_0.8b": Case(QWEN35_08B, partial(fewshot_groups, prompts=8), grpo, has_peer=True),

@@ -45,7 +45,9 @@ def test_the_gradient_on_two_ranks_matches_the_oracle_and_each_prompt_is_compute
     old = [row.detach() for row in new]
     grpo = oracle.grpo(new, old, old, [a * row for a, row in zip(advantages, kept)], 1, 1, beta=0)
     prompts = {answer: prompt for prompt, _, answer, _ in played}
-    replies = [sequence(ids, [*tokenizer.encode(text, add_special_tokens=False), 0]) for text, ids in prompts.items()]
+    replies = [
+        sequence(ids, [*tokenizer.encode(text, add_special_tokens=False), 0]) for text, ids in prompts.items()
+    ]
     (grpo - 0.5 * torch.cat(entropies)[torch.cat(kept)].mean() + 0.3 * oracle.sft(model, replies)).backward()
 
     stored, metrics = read_tensors(run / "checkpoints/step_000001"), lines(run)[-1]
