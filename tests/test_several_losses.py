@@ -62,7 +62,7 @@ def three_losses(name):
     new = [oracle.logprobs(model, s, TEMPERATURE) for s in SAMPLES.sequences]
     entropies = [oracle.entropies(model, s, TEMPERATURE) for s in SAMPLES.sequences]
     threshold = torch.cat(entropies).quantile(1 - SHARE)
-    kept = [row >= threshold - 1e-6 for row in entropies]
+    kept = [row >= 0.9999 * threshold for row in entropies]
     old = [row.detach() for row in new]
     grpo = oracle.grpo(new, old, old, [a * k for a, k in zip(ADVANTAGES, kept)], 0.2, 0.2, beta=0)
     grpo = grpo - BONUS * torch.cat(entropies)[torch.cat(kept)].mean()

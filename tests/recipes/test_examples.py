@@ -67,7 +67,9 @@ def test_it_trains_otherwise_than_its_recipe_and_resumes_exactly(name, lab, tmp_
     )
 
 
-@pytest.mark.parametrize(("block", "name"), [(1, "curriculum_grpo.py"), (2, "moving_reference_dpo.py")])
+@pytest.mark.parametrize(
+    ("block", "name"), [(1, "curriculum_grpo.py"), (2, "moving_reference_dpo.py"), (3, "sft_in_grpo.py")]
+)
 def test_the_guide_shows_the_examples_own_changes(block, name):
     diff = re.findall(r"```diff\n(.*?)```", (ROOT / "docs/guides/write-a-recipe.md").read_text(), re.DOTALL)[
         block

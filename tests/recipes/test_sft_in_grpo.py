@@ -41,7 +41,7 @@ def test_the_gradient_on_two_ranks_matches_the_oracle_and_each_prompt_is_compute
     assert advantages.count(0) >= 3 and any(advantages)
     new = [oracle.logprobs(model, sample, 0.7) for sample in samples]
     entropies = [oracle.entropies(model, sample, 0.7) for sample in samples]
-    kept = [row >= torch.cat(entropies).quantile(0.6) - 1e-9 for row in entropies]
+    kept = [row >= 0.9999 * torch.cat(entropies).quantile(0.6) for row in entropies]
     old = [row.detach() for row in new]
     grpo = oracle.grpo(new, old, old, [a * row for a, row in zip(advantages, kept)], 1, 1, beta=0)
     prompts = {answer: prompt for prompt, _, answer, _ in played}

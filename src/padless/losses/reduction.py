@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 # A value within this fraction of a quantile counts as reaching it. Tokens with the same prefix have the same
-# entropy, and rounding, which differs between padding layouts, must not break such a tie.
-QUANTILE_MARGIN = 1e-5
+# entropy, and rounding, which differs between padding layouts, must not break such a tie. In fp32, that
+# rounding is up to 1e-5 on SmolLM2-135M.
+QUANTILE_MARGIN = 1e-4
 
 
 @dataclass(frozen=True)
