@@ -8,8 +8,10 @@ import torch
 from safetensors.torch import load_file
 from transformers import Qwen3Config
 
+from padless.api.training import format_overrides
 from padless.checkpoints.export_command import export_folders
 from padless.checkpoints.load import read_tensors
+from padless.run import load_recipe
 from tests.recipes.lab import assert_identical, edited, weights
 from tests.tiny import tiny_tokenizer
 
@@ -83,6 +85,12 @@ def test_a_branch_may_change_the_optimizer_but_inherits_no_import_path(lab, tmp_
 )
 def test_a_setting_that_would_have_no_effect_is_refused(settings, message, lab, tmp_path):
     assert message in lab.run("sft", tmp_path / "run", *settings, fails=True).stderr
+
+
+def test_padless_train_takes_globs_as_the_keys_of_a_dict():
+    scales = {"*.layers.[01].*": 0.5, "*.norm.*": 2.0}
+    arguments = format_overrides({"optimizer": {"lr_scales": scales}})
+    assert load_recipe("sft").configure(arguments).cfg.optimizer.lr_scales == scales
 
 
 def test_the_dry_run_counts_the_optimizer_frozen_weights_and_a_recipes_own_models(lab, tmp_path):

@@ -136,6 +136,9 @@ def _format_override(key: Any, value: Any) -> Iterator[str]:
         yield f"{key}={value}"
     elif key.startswith("~") and value is None:
         yield key
+    elif isinstance(value, Mapping) and key.lstrip("+") == "optimizer.lr_scales":  # its keys are globs
+        entries = ",".join(f"{glob}:{_format_value(scale, key)}" for glob, scale in value.items())
+        yield f"{key}={{{entries}}}".replace("[", r"\[").replace("]", r"\]")
     elif isinstance(value, Mapping) and value:
         # `++` lets Hydra add an entry to a dict such as data.template_kwargs. Typos are caught later.
         for name, inner in value.items():

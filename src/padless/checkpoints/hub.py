@@ -331,6 +331,7 @@ def _select_settings(config: dict[str, Any], recipe: str | None, metrics: dict[s
     wanted: tuple[str, ...] = SETTINGS
     wanted += LORA_SETTINGS if get_nested(config, ("lora", "rank")) else ()
     wanted += tuple(f"lora.{key}" for key in ("use_dora", "use_rslora") if get_nested(config, ("lora", key)))
+    wanted += ("optimizer.name",) if get_nested(config, ("optimizer", "name")) != "adamw" else ()
     wanted += ROLLOUT_SETTINGS if any(name.startswith("rollout/") for name in metrics) else ()
     # In padless's own recipes, a string under these keys is one of a few choices. In a user's recipe it could
     # be a secret, so it is not published.
