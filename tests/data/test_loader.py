@@ -90,6 +90,13 @@ def test_all_is_read_if_later_rows_could_change_the_first_batches(open_loader):
     assert not streamed.has_fingerprint(plain.mix.fingerprint)
 
 
+def test_a_file_that_changes_under_a_run_is_not_read_on(open_loader, tmp_path):
+    short = open_loader("sequential", {}, 2)
+    write_rows(tmp_path / "hub" / "train.jsonl", ROWS[1:])
+    with pytest.raises(UserError, match="has changed since the run began"):
+        short.batch(20, BATCH)
+
+
 def test_a_late_bad_row_saves_the_run_which_resumes_once_the_row_is_mended(lab, tmp_path):
     path = write_rows(tmp_path / "rows.jsonl", ROWS)
     script = edited(

@@ -184,8 +184,8 @@ def _natural_sort_key(path: Path) -> tuple[list[Any], str]:
 
 
 def _list_files(folder: Path) -> list[Path]:
-    """Return the files in a folder and its subfolders that are not hidden, relative to the folder."""
-    files = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
+    """Return the visible files and links in a folder and its subfolders, relative to the folder."""
+    files = (path.relative_to(folder) for path in folder.rglob("*") if path.is_symlink() or path.is_file())
     visible = (path for path in files if not any(part.startswith(".") for part in path.parts))
     return sorted(visible, key=_natural_sort_key)
 
@@ -196,6 +196,7 @@ def _group_by_split(folder: Path, data: DataConfig) -> dict[str, list[Path]]:
         path
         for path in _list_files(folder)
         if _get_format(path) in FORMATS
+        and (folder / path).is_file()
         and not any(part.startswith(_NOT_DATA_PREFIXES) for part in path.parts)
     ]
     names = {path: _SPLIT_NAME.findall(str(path).lower()) for path in files}

@@ -8,6 +8,8 @@ import json
 from collections.abc import Callable
 from math import ceil
 
+import numpy as np
+
 from padless.batch import Example
 from padless.config import GenerateConfig, RunConfig, SamplerConfig
 from padless.config.sources import DataSource
@@ -27,13 +29,14 @@ class DataLoader:
         self._shares = {name: weight / sum(weights.values()) for name, weight in weights.items()}
 
         if cfg.eval_only:
-            self._set_limits(self._limits_without_training())
+            self.mix = load_mix(self._sources, load, self._limits_without_training())
         elif cfg.train.max_steps is None:  # an epoch's length must be known
-            self._set_limits({})
+            self.mix = load_mix(self._sources, load)
         else:
             num_draws = cfg.train.max_steps * cfg.train.batch_size
             names = filter(self._can_read_in_part, self._training)
-            self._set_limits({name: self._limit_for(name, self._needed(name, num_draws)) for name in names})
+            limits = {name: self._limit_for(name, self._needed(name, num_draws)) for name in names}
+            self.mix = load_mix(self._sources, load, limits)
             self.read_for(num_draws)
 
     def sampler(self, batch_size: int) -> BatchSampler:
@@ -59,12 +62,12 @@ class DataLoader:
                 name: max(2 * limits[name], self._limit_for(name, self._needed(name, num_draws)))
                 for name in short
             }
-            self._set_limits(limits | more)
+            self._read_on(limits | more)
 
     def read_all(self) -> None:
         """Read the rest of every training dataset."""
         if self.mix.limits:
-            self._set_limits({})
+            self._read_on({})
 
     def has_fingerprint(self, fingerprint: str) -> bool:
         """Return whether a checkpoint's `DataMix.fingerprint` is of this data, however much its run read."""
@@ -77,8 +80,15 @@ class DataLoader:
             return False  # that run did not stream it, and a stream may be too long to read to its end
         return load_mix(self._sources, self._load, limits).fingerprint == fingerprint
 
-    def _set_limits(self, limits: dict[str, int]) -> None:
-        self.mix = load_mix(self._sources, self._load, limits)
+    def _read_on(self, limits: dict[str, int]) -> None:
+        mix = load_mix(self._sources, self._load, limits)
+        for name, old in self.mix.sources.items():
+            if not np.array_equal(mix.sources[name].message_digests[: len(old)], old.message_digests):
+                raise UserError(
+                    f"The training data{f' of {name}' if name else ''} has changed since the run began, so "
+                    "the run cannot read on. Restore the data, and resume."
+                )
+        self.mix = mix
         self._samplers.clear()
 
     def _can_read_in_part(self, name: str) -> bool:
