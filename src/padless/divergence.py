@@ -63,14 +63,22 @@ class Divergence:
 
         Every rank must call this.
         """
+        from padless.model.lora.token_rows import active_rows  # slow to import
+
         teacher = self.teacher.weights
         if {seq.temperature for seq in plan.batch.sequences} - {None, teacher.module.temperature}:
             raise UserError(
                 "A divergence is computed at `rollout.temperature`, but this batch has replies from the "
                 "data, whose temperature is 1. Set rollout.temperature=1."
             )
-        states = self._compute_teacher_states(plan)
         linear = teacher.module.model.get_output_embeddings()
+        with self.teacher.scoring():  # under LoRA, a reference is the policy's own model with other adapters
+            if active_rows(linear):
+                raise UserError(
+                    "A divergence cannot be taken from a model that trains rows of its LM head. Set "
+                    "lora.tokens=[]."
+                )
+            states = self._compute_teacher_states(plan)
         bias = None if linear.bias is None else teacher.unshard(linear.bias)
         weight = teacher.unshard(linear.weight)
         formula = TeacherFormula(self.formula, teacher.module.head, teacher.module.temperature)

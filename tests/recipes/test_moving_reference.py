@@ -6,6 +6,8 @@ from transformers import AutoModelForCausalLM
 
 from padless.batch import Batch
 from padless.checkpoints.load import read_tensors
+from padless.config import DistillLossConfig
+from padless.divergence import Divergence
 from padless.errors import UserError
 from tests.recipes.lab import saved
 from tests.recipes.test_run_state import open_run, train_on
@@ -39,7 +41,7 @@ def test_it_scores_with_the_average_and_leaves_the_policy_alone(lora, lab, tmp_p
         with pytest.raises(UserError, match="inside the loop"):
             reference.follow()
 
-        scores = []
+        scores, divergence = [], Divergence.of(reference, DistillLossConfig(name="forward_kl"))
         for step, rate in zip(run.steps(), (0, 0.25, 1, 0.5)):
             train_on(run, step)
             trained = {name: master.detach().clone() for name, master in masters.items()}
@@ -47,6 +49,8 @@ def test_it_scores_with_the_average_and_leaves_the_policy_alone(lora, lab, tmp_p
             reference.follow(rate)
             scores.append(cached([example]).item())
             assert scores[-1] == pytest.approx(plain_logprobs(lab.model, average, example), abs=1e-3)
+            kl = run.policy.score(Batch.of_examples([example]), against=divergence).max()
+            assert kl < 1e-4 if rate == 1 else kl > 1e-2
             torch.testing.assert_close(dict(masters), trained, rtol=0, atol=0)
         assert torch.tensor(scores).diff().abs().min() > 0.1
 

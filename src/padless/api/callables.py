@@ -185,9 +185,10 @@ def _reduce_random_function(value: Any) -> Any:
     change the hash in every process.
     """
     if inspect.isroutine(value) and hasattr(value, "__self__"):
+        name = getattr(value, "__name__", "")
         for module in ("random", "numpy.random"):
-            if getattr(sys.modules.get(module), value.__name__, None) is value:
-                return pkgutil.resolve_name, (f"{module}:{value.__name__}",)
+            if getattr(sys.modules.get(module), name, None) is value:
+                return pkgutil.resolve_name, (f"{module}:{name}",)
     return NotImplemented
 
 
