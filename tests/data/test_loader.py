@@ -92,7 +92,7 @@ def test_all_is_read_if_later_rows_could_change_the_first_batches(open_loader):
 
 def test_a_file_that_changes_under_a_run_is_not_read_on(open_loader, tmp_path):
     short = open_loader("sequential", {}, 2)
-    write_rows(tmp_path / "hub" / "train.jsonl", ROWS[1:])
+    write_rows(tmp_path / "hub" / "train.jsonl", ROWS[2:])
     with pytest.raises(UserError, match="has changed since the run began"):
         short.batch(20, BATCH)
 
