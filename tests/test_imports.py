@@ -9,7 +9,7 @@ PACKAGE = Path(padless.__file__).parent
 # A package may import only from those before it. `run/__init__.py` re-exports `recipe` from `launch/`.
 ORDER = """
     errors terminal paths batch config parallel layout losses chat worker data envs
-    kernels model rewards optim learner engines rollout divergence logging checkpoints report
+    kernels model rewards optim learner engines agents rollout divergence logging checkpoints report
     run launch run.__init__ selftest api cli __init__ __main__
 """.split()  # noqa: SIM905
 # Each gathers one kind of code from the whole project, and imports nothing of padless until it is called.
