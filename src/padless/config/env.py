@@ -1,6 +1,6 @@
 """Schema of the `env` section."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +15,16 @@ BUILT_IN_ENVS: dict[str, dict[str, Any]] = {
     "drawers": {"name": "text", "max_turns": 2},
     "calculator": {"name": "tools", "max_turns": 3},
 }
+# The defaults of an entry's `env: {name: agent}`. They mirror `conf/env/agent.yaml`.
+AGENT_DEFAULTS: dict[str, Any] = {"max_turns": 100, "timeout": 600.0, "max_failed": 0.5}
 
 
 @dataclass
 class EnvConfig(LocatedSection):
     """The environment that answers the model's replies in multi-turn RL.
 
-    Checkpoints store a digest of this class's `repr`, so its name and the order of its fields must stay.
+    Checkpoints store a digest of this class's `repr`, so its name and the order of its fields must stay, and
+    a new field must stay out of the `repr`.
     """
 
     USUAL_LOCATION = "env"
@@ -30,13 +33,15 @@ class EnvConfig(LocatedSection):
         "none",
         "text",
         "tools",
-        help="The kind of environment for multi-turn RL: none, one that answers in text, or one with tools. "
-        "Set it with `env=`.",
+        "agent",
+        help="The kind of environment for multi-turn RL: none, one that answers in text, one with tools, or "
+        "an agent that calls the model itself. Set it with `env=`.",
     )
     path: str | None = setting(
         None,
         resume=Resume.SAME_FILES,
-        help="The Python file that defines the environment, or `builtin:drawers` or `builtin:calculator`.",
+        help="The Python file that defines the environment or the agent, or `builtin:drawers` or "
+        "`builtin:calculator`.",
     )
     max_turns: int = number(
         10,
@@ -48,7 +53,8 @@ class EnvConfig(LocatedSection):
         60.0,
         above=0,
         resume=Resume.FREE,
-        help="The seconds that one call of the environment may take. null sets no limit.",
+        help="The seconds that one call of the environment may take, or an agent's whole episode without "
+        "its waits for the model. null sets no limit.",
     )
     concurrency: int = number(
         256,
@@ -74,6 +80,15 @@ class EnvConfig(LocatedSection):
         resume=Resume.FREE,
         help="Stop the run after this many steps in a row in which all tool calls fail, or all calls of one "
         "tool do. null never stops.",
+    )
+    max_failed: float = setting(
+        0.0,
+        resume=Resume.FREE,
+        in_repr=False,
+        is_allowed=lambda share: 0 <= share <= 1,
+        allowed="a share from 0 to 1",
+        help="Leave out episodes whose agent or environment raises or times out, and stop the run if more "
+        "than this share of a step's or an evaluation's episodes do. 0 stops at the first, and 1 never.",
     )
 
     @property
@@ -104,6 +119,6 @@ class EnvConfig(LocatedSection):
         if self.response_template is not None and self.name != "tools":
             raise UserError(f"{self.key('response_template')} needs env=tools.")
         if not self.active:
-            for name in ("path", "max_turns", "timeout", "concurrency", "main_thread", "max_failing_steps"):
+            for name in (spec.name for spec in fields(self)):
                 if getattr(self, name) != getattr(EnvConfig, name):
-                    raise UserError(f"{self.key(name)} needs env=text or env=tools.")
+                    raise UserError(f"{self.key(name)} needs env=text, env=tools or env=agent.")

@@ -22,12 +22,14 @@ class Resume(Enum):
     NEVER = "needs a new run from step 0"  # the key changes what the checkpoint's tensors mean
 
 
-def setting(default: Any, *, help: str = "", resume: Resume | None = None, **metadata: Any) -> Any:
+def setting(
+    default: Any, *, help: str = "", resume: Resume | None = None, in_repr: bool = True, **metadata: Any
+) -> Any:
     """Declare a config key as a dataclass field. A list or dict default is copied for each instance."""
     metadata |= {"help": help, "resume": resume}
     if isinstance(default, list | dict):
-        return field(default_factory=lambda: copy.deepcopy(default), metadata=metadata)
-    return field(default=default, metadata=metadata)
+        return field(default_factory=lambda: copy.deepcopy(default), repr=in_repr, metadata=metadata)
+    return field(default=default, repr=in_repr, metadata=metadata)
 
 
 def choice(default: str | None, *others: str | bool, help: str = "", resume: Resume | None = None) -> Any:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from padless.config.data import BUILT_IN_TASKS, RUN_WIDE_KEYS, DataConfig, as_list, reads_key
-from padless.config.env import BUILT_IN_ENVS, BUILT_IN_PREFIX, EnvConfig
+from padless.config.env import AGENT_DEFAULTS, BUILT_IN_ENVS, BUILT_IN_PREFIX, EnvConfig
 from padless.config.fields import validate
 from padless.config.hints import find_nearest
 from padless.config.reward import RewardConfig
@@ -269,13 +269,14 @@ def _build_env(entry: Any, key: str) -> EnvConfig | None:
         return None
     if isinstance(entry, dict):
         if "name" not in entry:
-            raise UserError(f"{key} needs `name`: text or tools.")
-        return _merge_entry(EnvConfig(location=key), entry, key, strict=True)
+            raise UserError(f"{key} needs `name`: text, tools or agent.")
+        defaults = AGENT_DEFAULTS if entry["name"] == "agent" else {}
+        return _merge_entry(EnvConfig(location=key, **defaults), entry, key, strict=True)
     if entry == "none":
         return EnvConfig(location=key)
     if entry not in list(BUILT_IN_ENVS):
         raise UserError(
-            f"{key} must be {', '.join(BUILT_IN_ENVS)}, none, or {{name: <text or tools>, path: "
+            f"{key} must be {', '.join(BUILT_IN_ENVS)}, none, or {{name: <text, tools or agent>, path: "
             f"<a Python file>}}, not {entry!r}."
         )
     return EnvConfig(path=BUILT_IN_PREFIX + entry, location=key, **BUILT_IN_ENVS[entry])

@@ -42,6 +42,8 @@ _NUMBER = re.compile(r"[+-]?\d+|(?P<float>[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?|nan
 # How databases, Python and R write an empty cell. `data/tokenise.py` has a slightly different list. Merging
 # the two would change the seeds that `reset` gets from some existing datasets.
 _EMPTY_CELL_WORDS = ("null", "none", "na", "n/a", "\\n")
+AGENT_ARGUMENTS = ("base_url", "api_key", "model")  # a column of such a name is passed as data_<name>
+CLIENT_HINT = "Give the agent's client run()'s arguments: OpenAI(base_url=base_url, api_key=api_key)."
 OBSERVATION_ROLES = ("user", "tool", "system")
 FLOAT32_LIMIT = math.ldexp(1, 128)
 # Hints for a `step` that returns gym's 4-tuple or 5-tuple, keyed by the tuple's length.
@@ -56,7 +58,7 @@ Coroutine = Generator[Future[Any], None, Any]
 
 @dataclass(frozen=True)
 class EnvResult:
-    """The result of one `reset`, `step`, `finish` or `release`."""
+    """The result of one `reset`, `step`, `finish`, `release` or `run_agent`."""
 
     opening: str | None = None  # the text that `reset` returned, which is appended to the last user turn
     messages: Messages = field(default_factory=list)  # the observation, or the tools' results
@@ -65,6 +67,7 @@ class EnvResult:
     tool_calls: int = 0
     tool_errors: int = 0
     seconds: float = 0.0  # spent in user code, without the time in the queue
+    extra: dict[str, Any] = field(default_factory=dict)  # what an agent returned beside its `score`
 
     @property
     def is_too_long(self) -> bool:
@@ -77,17 +80,24 @@ class EnvironmentFailed(UserError):
     """The environment's own code raised, timed out or returned something unusable."""
 
 
+class EpisodeFailed(EnvironmentFailed):
+    """An agent or environment raised or timed out in one episode, which `env.max_failed` may leave out."""
+
+    messages: Messages | None = None  # the conversation so far, for the log
+
+
 class Environments:
     """Manages one rank's objects of the user's environment class, one for each running episode.
 
-    An episode calls `reserve`, `reset`, `step` for each reply, `finish` and `release`. None of these blocks:
-    each returns a future.
+    An episode calls `reserve`, `reset`, `step` for each reply, `finish` and `release`. Under `env=agent` it
+    calls `reserve`, `run_agent` and `release`. None of these blocks: each returns a future.
     """
 
     def __init__(self, cfg: EnvConfig, gpu: int | None, context: RunContext) -> None:
         validate(cfg, "env.")
         path = cfg.file()
         self.cfg = cfg
+        self.is_agent = cfg.name == "agent"
         self.tool_call_counter = ToolCallCounter()
         self._context = context
         self._handles = itertools.count()
@@ -100,7 +110,10 @@ class Environments:
         self.worker = Worker(gpu)
         weakref.finalize(self, self.worker.close)
         try:
-            interface = self.worker.load("load_environment", path, cfg.name == "tools", settings)
+            if self.is_agent:
+                interface = self.worker.load("load_agent", path, settings)
+            else:
+                interface = self.worker.load("load_environment", path, cfg.name == "tools", settings)
             if isinstance(interface, str):
                 raise UserError(f"{cfg.path} {interface}.")
             self._interface: EnvInterface = interface
@@ -109,8 +122,8 @@ class Environments:
             self.worker.close()
             raise
         self.has_get_reward = interface.has_get_reward
-        self.gives_reward = cfg.name == "text" or interface.has_get_reward
-        self.has_instances = interface.class_name is not None  # false for a bare list of tools
+        self.gives_reward = cfg.name != "tools" or interface.has_get_reward
+        self.has_instances = interface.class_name is not None  # false for an agent, or a bare list of tools
 
     def for_data(self, context: RunContext) -> "Environments":
         """Return a copy for another dataset, which shares this object's subprocess and concurrency limit.
@@ -122,20 +135,38 @@ class Environments:
         return view
 
     def check(self, example: Example) -> None:
-        """Raise a `UserError` if `reset` needs a column that the example lacks."""
-        self._reset_arguments(example, 0)
+        """Raise a `UserError` if `reset` or an agent's `run` needs a column that the example lacks."""
+        self._start_arguments(example, 0, dict.fromkeys(AGENT_ARGUMENTS if self.is_agent else (), ""))
 
     def reserve(self, count: int) -> Permit:
         """Reserve `count` of the `env.concurrency` slots for live environment objects.
 
         The returned future is done once the slots are granted. Pass it to `release` to free them.
         """
-        return self._instance_slots.acquire(count if self.has_instances else 0)
+        return self._instance_slots.acquire(count if self.has_instances or self.is_agent else 0)
 
     def reset(self, example: Example, seed: int) -> tuple[int, Future[EnvResult]]:
         """Construct an environment object and call its `reset`. Return (its id, the future result)."""
         handle = next(self._handles)
         return handle, self._start(self._reset(handle, example, seed))
+
+    def run_agent(
+        self, example: Example, seed: int, base_url: str, api_key: str, model: str
+    ) -> tuple[int, Future[EnvResult]]:
+        """Call the agent's `run` for one episode. Return (the episode's id, the future result).
+
+        The future is done once the processes that the agent started have ended too.
+        """
+        handle, endpoint = next(self._handles), dict(zip(AGENT_ARGUMENTS, (base_url, api_key, model)))
+        return handle, self._start(self._run_agent(handle, example, seed, endpoint))
+
+    def set_waiting(self, handle: int, is_waiting: bool) -> None:
+        """Say whether an agent is waiting for the model. That time does not count towards `env.timeout`."""
+        self.worker.notify("set_waiting", handle, is_waiting)
+
+    def no_call_error(self) -> EpisodeFailed:
+        """Return the error for an agent that returned without having called the model."""
+        return EpisodeFailed(f"{self._label('run')} returned without calling the model. {CLIENT_HINT}")
 
     def step(self, handle: int, reply: Reply) -> Future[EnvResult]:
         """Pass the reply to `step` under `env=text`, or run the reply's tool calls under `env=tools`."""
@@ -181,26 +212,32 @@ class Environments:
             future.set_running_or_notify_cancel()  # without this, `concurrent.futures.wait` would hang
 
     def _reset(self, handle: int, example: Example, seed: int) -> Coroutine:
-        try:
-            arguments = self._reset_arguments(example, seed)
-        except UserError as error:
-            raise EnvironmentFailed(str(error)) from None
+        arguments = self._start_arguments(example, seed, {})
         opening, seconds = yield from self._call(handle, "reset", arguments, _parse_reset_result)
         return EnvResult(opening, seconds=seconds)
 
-    def _reset_arguments(self, example: Example, seed: int) -> CallArguments:
-        """Return the arguments for `reset`: the row's columns, `prompt` and `seed`, if it takes them."""
+    def _run_agent(self, handle: int, example: Example, seed: int, endpoint: dict[str, str]) -> Coroutine:
+        request = ("run_agent", handle, self._start_arguments(example, seed, endpoint), self.cfg.timeout)
+        [future] = self.worker.submit(request, "run", self.cfg.timeout)
+        (reward, extra), seconds = yield from self._wait(future, "run", _parse_agent_result)
+        return EnvResult(reward=reward, done=True, seconds=seconds, extra=extra)
+
+    def _start_arguments(self, example: Example, seed: int, endpoint: dict[str, str]) -> CallArguments:
+        """Return those of the row's columns, `prompt`, `seed` and `endpoint` that `reset` or `run` takes."""
         context, parameters = self._context, self._interface.reset_parameters
         row = dict.fromkeys(context.columns) | dict.fromkeys(context.prompt_columns, example.prompt)
         row |= example.row | {"prompt": example.prompt}
         row |= {name: row[f"data_{name}"] for name in _RENAMED_COLUMNS if f"data_{name}" in row}
         row["seed"] = resolve_seed(row.get("seed"), seed, context.lists_are_text)
         row.pop("self", None)
+        row |= {f"data_{name}": row[name] for name in endpoint if name in row} | endpoint
 
         named = [(name, kind, required) for name, kind, required in parameters if kind not in _VARIADIC]
         for name, _, required in named:
             if required and name not in row:
-                raise context.missing_column_error(self._label("reset"), name, example, ("prompt", "seed"))
+                label = self._label("run" if self.is_agent else "reset")
+                error = context.missing_column_error(label, name, example, (*endpoint, "prompt", "seed"))
+                raise EnvironmentFailed(str(error))
         if not any(kind == Parameter.VAR_KEYWORD for _, kind, _ in parameters):
             row = {name: row[name] for name, *_ in named if name in row}
         positional = [name for name, kind, _ in named if kind == Parameter.POSITIONAL_ONLY and name in row]
@@ -279,27 +316,35 @@ class Environments:
         parse: Callable[[Any], Any],
         tool: str = "",
     ) -> Coroutine:
-        """Call an environment's method or tool in the subprocess, and return `(parse(result), seconds)`.
-
-        A tool that raises or times out raises `CallFailed`, since the episode can go on. Any other failure
-        raises `EnvironmentFailed`.
-        """
+        """Call an environment's method or tool in the subprocess, and return what `_wait` does."""
         name = tool or kind
         permit = self._call_slots.acquire()
         yield permit
         request = ("call_instance", handle, name, arguments, kind)
         [future] = self.worker.submit(request, name, self.cfg.timeout, wait_for_interrupt=bool(tool))
         future.add_done_callback(lambda _: self._call_slots.release(permit))
+        return (yield from self._wait(future, name, parse, is_tool=bool(tool)))
+
+    def _wait(
+        self, future: Future[Any], name: str, parse: Callable[[Any], Any], is_tool: bool = False
+    ) -> Coroutine:
+        """Wait for a call of the user's function `name`, and return `(parse(result), seconds)`.
+
+        If it raises or times out, this raises `EpisodeFailed`, or `CallFailed` for a tool, since the episode
+        can then go on. An unusable result or a dead subprocess raises `EnvironmentFailed`.
+        """
         yield future
         try:
             result, seconds = future.result()
             return parse(result), seconds
         except _InvalidResult as error:
             raise EnvironmentFailed(f"{self._label(name)} {error}") from None
-        except CallFailed as error:
-            if tool and not isinstance(error, WorkerEnded):
-                raise
+        except WorkerEnded as error:
             raise EnvironmentFailed(self._explain(name, error)) from error
+        except CallFailed as error:
+            if is_tool:
+                raise
+            raise EpisodeFailed(self._explain(name, error)) from error
 
     def _explain(self, name: str, error: CallFailed) -> str:
         if isinstance(error, CallTimedOut):
@@ -391,6 +436,22 @@ def _parse_optional_reward(reward: Any) -> float | None:
     return None if reward is None else _parse_reward(reward)
 
 
+def _parse_agent_result(result: Any) -> tuple[float | None, dict[str, Any]]:
+    """Return an agent's reward, and the other values that it wants logged."""
+    extra = dict(result) if isinstance(result, dict) else {"score": result}
+    try:
+        return _parse_optional_reward(extra.pop("score", math.nan)), _to_json(extra)
+    except _InvalidResult:
+        raise _InvalidResult(
+            f"must return a finite number, a dict with one under `score`, or None, not {excerpt(result)}."
+        ) from None
+
+
+def _to_json(value: Any) -> Any:
+    """Return the value as a JSON log can hold it: objects become their `repr`, and NaN becomes None."""
+    return json.loads(json.dumps(value, default=repr), parse_constant=lambda _: None)
+
+
 def _parse_tool_result(result: Any) -> str:
     text = _extract_text(result)
     if text is None:
@@ -425,9 +486,7 @@ def _parse_message(message: Any) -> dict[str, Any]:
             f"returned a message with the role {excerpt(message.get('role'))}. Use one of "
             f"{', '.join(OBSERVATION_ROLES)}: only the model writes assistant turns."
         )
-    # Fields besides `content` go to a JSON log, so objects become their `repr` and NaN becomes None.
-    logged = json.loads(json.dumps(message | {"content": ""}, default=repr), parse_constant=lambda _: None)
-    return logged | {"content": content}
+    return _to_json(message | {"content": ""}) | {"content": content}
 
 
 def _extract_text(content: Any) -> str | None:

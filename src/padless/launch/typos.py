@@ -37,7 +37,7 @@ OWN_CHOICES = {
     "model": "For any other model, write model.name_or_path={}.",
     "data": "For your own data, write data=file data.path={0}, or data=hub data.name={0}.",
     "reward": "For your own function, write reward=file reward.path={}.",
-    "env": "For your own environment, write env=tools env.path={}, or likewise with env=text.",
+    "env": "For your own environment, write env=tools env.path={}, or likewise with env=text or env=agent.",
 }
 
 

@@ -193,7 +193,7 @@ class Worker:
     def load(self, method: str, path: Path, *arguments: Any) -> Any:
         """Have the subprocess import a user's file, and wait for the result. A failure closes the subprocess.
 
-        `method` is "load_functions" or "load_environment".
+        `method` is "load_functions", "load_environment" or "load_agent".
         """
         try:
             return self.submit((method, path, *arguments), path.name, None)[0].result()
@@ -236,7 +236,7 @@ class Worker:
     def abandon(self) -> None:
         """Fail all pending futures, and have the subprocess stop user code and close all environments."""
         self._fail_all("the run is stopping")
-        self._notify("abandon")
+        self.notify("abandon")
 
     def wait_until_closed(self, seconds: float | None) -> None:
         """After `abandon`, wait up to `seconds` for the user's environment objects to finish closing."""
@@ -249,12 +249,12 @@ class Worker:
     def close(self, kill: bool = False) -> None:
         """End the subprocess and all of its descendants. `kill` gives user code no time to clean up."""
         if self._closing.acquire(blocking=False):
-            self._notify("shutdown")
+            self.notify("shutdown")
             self._end_reason = self._end_reason or "the worker process has been closed"
             self._outbox.put(None)
             self._process.end(kill)
 
-    def _notify(self, *request: Any) -> None:
+    def notify(self, *request: Any) -> None:
         """Send the subprocess a request that expects no answer.
 
         This method takes no lock, to avoid a deadlock: `close` uses it, and the garbage collector may run
@@ -321,7 +321,7 @@ class Worker:
             if reason := self._diagnose(exit_status):
                 self._end_reason = self._end_reason or reason
         for call_id, call in timed_out.items():
-            self._notify("interrupt", call_id)
+            self.notify("interrupt", call_id)
             if not call.wait_for_interrupt:
                 self._handle_event("stopped", call_id, None)
 

@@ -26,7 +26,8 @@ MAX_ERROR_CHARACTERS = 2000
 EXCERPT_CHARACTERS = 1000  # how much of an overlong text is kept for the log
 
 Parameters = list[tuple[str, Any, bool]]  # a function's parameters as (name, inspect kind, is required)
-CallKind = Literal["reset", "step", "tool", "get_reward", "close"]  # "reset" first constructs the instance
+# "reset" first constructs the instance. "run" is an agent's function, which has no instance.
+CallKind = Literal["reset", "step", "tool", "get_reward", "close", "run"]
 
 
 class CallArguments(NamedTuple):
@@ -102,8 +103,8 @@ class ToolSpec(NamedTuple):
 class EnvInterface(NamedTuple):
     """The class and the tools that an environment file defines."""
 
-    class_name: str | None  # None if the file has only a list of tools
-    reset_parameters: Parameters
+    class_name: str | None  # None if the file has only a list of tools, or an agent
+    reset_parameters: Parameters  # or those of an agent's `run`
     has_get_reward: bool
     tools: list[ToolSpec]
 
@@ -208,6 +209,8 @@ def serialize_result(result: Any, kind: CallKind, max_characters: float) -> Any:
     if kind == "tool":
         return _serialize_tool_result(result, max_characters)
     result = to_builtin(result, _wrap_foreign)
+    if kind == "run" and isinstance(result, dict):  # a long value, such as a log, must not cost the score
+        return {key: limit_length(value, max_characters) for key, value in result.items()}
     if kind == "step" and isinstance(result, list) and result:
         observation, *rest = result
         rest = [limit_length(value, max_characters) for value in rest]

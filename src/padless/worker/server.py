@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from padless.worker.env_definition import EnvDefinition, InvalidEnvironment
 from padless.worker.imports import import_file, install_import_hooks
@@ -38,6 +38,9 @@ from padless.worker.threads import (
     survive_sigterm,
 )
 
+if TYPE_CHECKING:
+    from padless.worker.agents import AgentRunner
+
 
 class WorkerServer:
     """Serves the trainer's requests. Each names a public method, called on the thread that reads the pipe.
@@ -56,6 +59,7 @@ class WorkerServer:
         self._modules: dict[Path, Any] = {}
         self._reward_interrupter = CallInterrupter()  # for the latest call of a reward function
         self._runner: InstanceRunner | None = None  # None until an environment is loaded
+        self._agents: AgentRunner | None = None  # None until an agent is loaded
 
     @property
     def _instances(self) -> InstanceRunner:
@@ -64,6 +68,7 @@ class WorkerServer:
 
     def serve(self) -> None:
         install_import_hooks()
+        install_wake_handler()
         sys.meta_path.insert(0, self._libraries)
         threading.Thread(target=self._read_requests, daemon=True).start()
         self._main_executor.run()
@@ -83,7 +88,6 @@ class WorkerServer:
                 definition = EnvDefinition(self._import(path), with_tools, self._loop.run_until_complete)
             except InvalidEnvironment as error:
                 return str(error)
-            install_wake_handler()
             survive_sigterm()
             self._loop.start()
             self._runner = InstanceRunner(
@@ -92,6 +96,38 @@ class WorkerServer:
             return definition.interface
 
         self._answer(call_id, load)
+
+    def load_agent(self, call_id: int, path: Path, settings: InstanceSettings) -> None:
+        """Import an agent's file. Answer with its `EnvInterface`, or a string that says what is wrong."""
+
+        def load() -> Any:
+            # Import late: only an agent needs asyncio and psutil.
+            from padless.worker.agents import AgentRunner, describe_agent
+            from padless.worker.processes import track_processes
+
+            install_episode_generators()
+            track_processes()
+            module = self._import(path)
+            try:
+                interface = describe_agent(module)
+            except InvalidEnvironment as error:
+                return str(error)
+            survive_sigterm()
+            self._agents = AgentRunner(module.run, settings, self._main_executor, self._loop, self._reporter)
+            return interface
+
+        self._answer(call_id, load)
+
+    def run_agent(self, call_id: int, *request: Any) -> None:
+        """Start the agent for one episode. See `AgentRunner.start` for the arguments."""
+        assert self._agents is not None, "no agent is loaded"
+        with suppress(FailureReported), self._reporter.report_failure(call_id):
+            self._agents.start(call_id, *request)
+
+    def set_waiting(self, _: None, handle: int, is_waiting: bool) -> None:
+        """Stop or restart the clock of an agent's timeout."""
+        assert self._agents is not None, "no agent is loaded"
+        self._agents.set_waiting(handle, is_waiting)
 
     def call_function(
         self,
@@ -132,18 +168,15 @@ class WorkerServer:
             self._runner.interrupt(call_id)
 
     def abandon(self, _: None = None) -> None:
-        """Interrupt the running reward function and environment methods, and start closing all environments.
-
-        It does nothing if no environment is loaded.
-        """
-        if self._runner is not None:
-            self._reward_interrupter.interrupt()  # the reward may occupy a thread that `close` needs
-            self._runner.close_all()
+        """Interrupt the running reward function, agents and environment methods, and close environments."""
+        self._reward_interrupter.interrupt()  # first, since it may occupy a thread that `close` needs
+        if runner := self._runner or self._agents:
+            runner.close_all()
 
     def wait_until_closed(self, call_id: int | None, seconds: float) -> None:
         """Answer the trainer once every environment's `close` method has finished, or after `seconds`."""
-        if self._runner is not None:
-            self._runner.wait_until_closed(seconds)
+        if runner := self._runner or self._agents:
+            runner.wait_until_closed(seconds)
         if call_id is not None:
             self._reporter.send("returned", call_id)
 

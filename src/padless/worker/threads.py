@@ -33,13 +33,14 @@ class SerialExecutor:
 
     def __init__(self) -> None:
         self._queue: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+        self.wait: Callable[[Callable[[], Any]], Any] = lambda get: get()  # how the thread waits for work
 
     def start(self) -> "SerialExecutor":
         threading.Thread(target=self.run, daemon=True).start()
         return self
 
     def run(self) -> None:
-        for work in iter(self._queue.get, None):
+        for work in iter(lambda: self.wait(self._queue.get), None):
             work()
             del work  # it may hold the last reference to an environment instance
 
@@ -100,6 +101,23 @@ class EventLoop:
 
         threading.Thread(target=run, args=[self._loop], daemon=True).start()
         self._has_thread = True
+
+    def run_when_idle(self, executor: SerialExecutor) -> Any:
+        """Run the loop on the executor's thread whenever that has no other work. Return the asyncio loop."""
+        import asyncio
+
+        def wait(get_work: Callable[[], Any]) -> Any:
+            work: Future[Any] = Future()
+            threading.Thread(target=lambda: work.set_result(get_work()), daemon=True).start()
+            arrived = asyncio.wrap_future(work, loop=self._loop)
+            while not arrived.done():
+                # As in `start`. A `RuntimeError` means that user code has stopped the loop.
+                with suppress(SystemExit, KeyboardInterrupt, Interrupted, RuntimeError):
+                    self._loop.run_until_complete(arrived)
+            return work.result()
+
+        executor.wait = wait
+        return self._loop
 
     def run_until_complete(self, awaitable: Awaitable[Any]) -> Any:
         if self._has_thread:

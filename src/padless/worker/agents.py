@@ -1,0 +1,239 @@
+"""Runs the user's agent function once per episode, times it, and ends the processes that it started.
+
+A plain function gets a thread per episode. Async functions share one event loop on the main thread, as under
+`asyncio.run`, so that they can share clients and locks, and so that a signal can interrupt one that blocks.
+"""
+
+import asyncio
+import inspect
+import math
+import random
+import resource
+import signal
+import threading
+import time
+import weakref
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from contextvars import Context
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Any
+
+from padless.worker.env_definition import InvalidEnvironment
+from padless.worker.processes import OWNER, EpisodeProcesses
+from padless.worker.protocol import (
+    CallArguments,
+    CallReporter,
+    EnvInterface,
+    InstanceSettings,
+    describe_parameters,
+    serialize_result,
+)
+from padless.worker.seeding import CURRENT_EPISODE
+from padless.worker.threads import (
+    WAKE_SIGNAL,
+    CallInterrupter,
+    EventLoop,
+    Interrupted,
+    SerialExecutor,
+    refuse_alarms_on_threads,
+)
+
+TICK_SECONDS = 0.05  # how often the agents' clocks advance
+CLEANUP_SECONDS = 3  # how long an interrupted agent's `finally` blocks may take before it is left behind
+
+
+def describe_agent(module: ModuleType) -> EnvInterface:
+    """Validate the signature of the module's `run` function, and return its parameters."""
+    run = vars(module).get("run")
+    if not callable(run) or inspect.isclass(run):
+        raise InvalidEnvironment("must define a function run(base_url, api_key, ...), plain or async")
+    if inspect.isgeneratorfunction(run) or inspect.isasyncgenfunction(run):
+        raise InvalidEnvironment("must have run() return its reward, not yield it")
+    signature = inspect.signature(run)
+    if not any(parameter.kind == parameter.VAR_KEYWORD for parameter in signature.parameters.values()):
+        if missing := [f"`{name}`" for name in ("base_url", "api_key") if name not in signature.parameters]:
+            raise InvalidEnvironment(
+                f"must have run() take {' and '.join(missing)}, or the agent cannot reach the model in "
+                "training. Pass both to its client, as in OpenAI(base_url=base_url, api_key=api_key)"
+            )
+    return EnvInterface(None, describe_parameters(signature), False, [])
+
+
+@dataclass(eq=False)
+class _AgentRun:
+    """One episode's call of the agent function."""
+
+    call_id: int
+    handle: int
+    timeout: float
+    processes: EpisodeProcesses = field(default_factory=EpisodeProcesses)
+    interrupter: CallInterrupter = field(default_factory=CallInterrupter)
+    generator: random.Random | None = None  # set when the agent calls `random.seed`
+    has_started: bool = False
+    is_waiting: bool = False  # for the model
+    seconds: float = 0.0  # that count towards the timeout
+    interrupted_at: float = math.inf  # on the monotonic clock
+
+
+class AgentRunner:
+    """Runs the agent function for many episodes at once, and enforces their timeouts.
+
+    The clocks are kept here and not in the trainer, because only here is it known whose code holds the event
+    loop. So the trainer gets no `started` event, but a heartbeat that shows the subprocess is not stuck.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        settings: InstanceSettings,
+        main_executor: SerialExecutor,
+        loop: EventLoop,
+        reporter: CallReporter,
+    ) -> None:
+        self._function, self._settings, self._reporter = function, settings, reporter
+        self._main_executor, self._select_gpu = main_executor, loop.select_gpu
+        self._loop: asyncio.AbstractEventLoop = loop.run_when_idle(main_executor)
+        # By handle. `dict.pop` is atomic, and only the thread that pops a run reports its end.
+        self._runs: dict[int, _AgentRun] = {}
+        self._unreported: set[_AgentRun] = set()  # also has those whose processes are being ended
+        self._task_owners: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        self._holder: Any = None  # the asyncio task that was running at the last tick
+        self._blocker: Any = None  # the asyncio task that the next wake signal interrupts
+
+        self._loop.set_task_factory(self._create_task)
+        signal.signal(WAKE_SIGNAL, self._interrupt_blocker)
+        refuse_alarms_on_threads()
+        with suppress(ValueError, OSError):  # each agent holds sockets, and the usual limit is 1,024 files
+            _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+        threading.Thread(target=self._keep_time, daemon=True).start()
+
+    def start(self, call_id: int, handle: int, arguments: CallArguments, timeout: float | None) -> None:
+        """Start the agent function for the episode with the id `handle`, without waiting for it."""
+        self._runs[handle] = run = _AgentRun(call_id, handle, timeout or math.inf)
+        self._unreported.add(run)
+        context = Context()
+        context.run(CURRENT_EPISODE.set, run)
+        context.run(OWNER.set, run.processes)
+
+        def call() -> None:
+            context.run(self._call, run, arguments)
+
+        if inspect.iscoroutinefunction(self._function):
+            call()  # this only creates the coroutine
+        elif self._settings.main_thread:
+            self._main_executor.submit(call)
+        else:
+            threading.Thread(target=call, daemon=True).start()
+
+    def set_waiting(self, handle: int, is_waiting: bool) -> None:
+        if run := self._runs.get(handle):
+            run.is_waiting = is_waiting
+
+    def close_all(self) -> None:
+        """Interrupt all agents. Each one's processes are ended once it has stopped."""
+        for run in list(self._runs.values()):
+            self._interrupt(run)
+
+    def wait_until_closed(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while self._unreported and time.monotonic() < deadline:
+            time.sleep(TICK_SECONDS)
+
+    def _call(self, run: _AgentRun, arguments: CallArguments) -> None:
+        try:
+            with run.interrupter.sync_scope():
+                run.has_started = True
+                self._select_gpu()
+                result = arguments.apply(self._function)
+            if inspect.isawaitable(result):
+                run.has_started = False
+                asyncio.run_coroutine_threadsafe(self._await(run, result), self._loop)
+            else:
+                self._end(run, "returned", self._serialize(result))
+        except BaseException as error:
+            self._end(run, "failed", self._reporter.describe_error(error))
+
+    async def _await(self, run: _AgentRun, awaitable: Awaitable[Any]) -> None:
+        try:
+            with run.interrupter.async_scope():
+                run.has_started = True
+                result = self._serialize(await awaitable)
+        except GeneratorExit:
+            raise  # the process is exiting
+        except BaseException as error:
+            self._end(run, "failed", self._reporter.describe_error(error))
+        else:
+            self._end(run, "returned", result)
+
+    def _serialize(self, result: Any) -> Any:
+        return serialize_result(result, "run", self._settings.max_characters)
+
+    def _end(self, run: _AgentRun, event: str, content: Any = None) -> None:
+        """End the episode's processes, and then report its result to the trainer."""
+        if not self._runs.pop(run.handle, None):
+            return
+        if run.interrupter.interrupted:
+            event, content = "stopped", None
+        elif event == "returned":
+            content = content, run.seconds
+
+        def report() -> None:
+            run.processes.end()
+            self._reporter.send(event, run.call_id, content)
+            self._unreported.discard(run)
+
+        if run.processes.close():  # ending them takes time, which must not hold up the event loop
+            threading.Thread(target=report, daemon=True).start()
+        else:
+            report()
+
+    def _interrupt(self, run: _AgentRun) -> None:
+        run.interrupted_at = min(run.interrupted_at, time.monotonic())
+        run.interrupter.interrupt()
+
+    def _keep_time(self) -> None:
+        while True:
+            before = time.monotonic()
+            time.sleep(TICK_SECONDS)
+            # Cap the elapsed time: a stall of this whole process is no one agent's fault.
+            self._tick(min(time.monotonic() - before, 2 * TICK_SECONDS))
+
+    def _tick(self, seconds: float) -> None:
+        """Advance the agents' clocks, and stop those that are out of time.
+
+        A clock stands while its agent waits for the model, or for an event loop that other code is holding.
+        """
+        task = asyncio.current_task(self._loop)
+        holder = self._task_owners.get(task) if task else None
+        if holder and task is self._holder and holder.interrupter.interrupted:
+            self._blocker = task  # cancelling has not stopped it, since it does not await
+            signal.pthread_kill(threading.main_thread().ident or 0, WAKE_SIGNAL)
+        self._holder = task
+        is_running = holder is not None and holder.handle in self._runs
+        loop_is_held = is_running or not self._loop.is_running()
+
+        runs = list(self._runs.values())
+        for run in runs:
+            is_held_up = loop_is_held and run.interrupter.is_awaiting and run is not holder
+            if run.has_started and not (run.is_waiting or is_held_up):
+                run.seconds += seconds
+            if run.seconds > run.timeout:
+                self._interrupt(run)
+            if time.monotonic() > run.interrupted_at + CLEANUP_SECONDS:
+                self._end(run, "stopped")
+        # No heartbeat while an ended agent still holds the loop, so the trainer notices if that lasts.
+        if runs and (is_running or holder is None):
+            self._reporter.send("alive", -1)
+
+    def _create_task(self, loop: Any, coroutine: Any, **options: Any) -> Any:
+        task = asyncio.Task(coroutine, loop=loop, **options)
+        self._task_owners[task] = CURRENT_EPISODE.get()
+        return task
+
+    def _interrupt_blocker(self, *_: Any) -> None:
+        blocker, self._blocker = self._blocker, None
+        if blocker and blocker is asyncio.current_task(self._loop):
+            raise Interrupted
