@@ -131,6 +131,7 @@ class Completion:
         prompt_messages: How many of `messages` the first turn saw.
         environment: The id of the episode's environment object, which lives in a separate process.
         reward: The reward that the environment itself gave, if any.
+        reward_extra: The values that an agent returned beside its `score`, to be logged.
         early_scores: By reward name, the scores that were computed before that object was closed.
     """
 
@@ -144,6 +145,7 @@ class Completion:
     environment: int | None = None
     reward: float | None = None
     early_scores: dict[str, Any] = field(default_factory=dict)
+    reward_extra: dict[str, Any] = field(default_factory=dict)
 
     @property
     def after_prompt(self) -> Messages:

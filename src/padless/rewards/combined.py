@@ -35,8 +35,8 @@ class EnvironmentReward:
 
     def __call__(
         self, completions: list[Completion], stop: ShouldStop, steps_done: int = 0
-    ) -> list[float | None]:
-        return [completion.reward for completion in completions]
+    ) -> list[AnnotatedScore]:
+        return [AnnotatedScore(completion.reward, completion.reward_extra) for completion in completions]
 
 
 @dataclass(frozen=True)
