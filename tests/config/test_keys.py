@@ -25,7 +25,11 @@ FREE = (
     *("padding.", "microbatch.", "distributed.", "eval.", "checkpoint.", "logger.", "engine."),
     *("train.epochs", "train.precision", "train.gradient_checkpointing", "train.compile"),
     *("train.max_steps", "train.max_steps_without_signal", "model.save_precision", "rollout.cache_gib"),
-    *("reward.timeout", "reward.concurrency", "reward.max_tokens"),
+    *(
+        "reward.timeout",
+        "reward.concurrency reward.url reward.api_key_env reward.max_retries",
+        "reward.max_tokens",
+    ),
     *("env.timeout", "env.concurrency", "env.main_thread", "env.max_failing_steps"),
 )
 

@@ -2,7 +2,7 @@
 
 import json
 
-from padless.logging.dialogue import dialogue_text
+from padless.chat.readable import dialogue_text
 from padless.report import runs
 from padless.report.runs import find_runs
 from tests.recipes.lab import write_rows

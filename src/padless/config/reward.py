@@ -1,15 +1,18 @@
 """Schema of the `reward` section."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from typing import Any
 
 from padless.config.fields import LocatedSection, Resume, choice, number, setting
+from padless.config.rollout import is_address
 from padless.errors import UserError
 
-REWARDS = ("f1", "exact", "math", "model", "file")
+REWARDS = ("f1", "exact", "math", "model", "file", "judge")
+JUDGE_KEYS = ("url", "model", "prompt", "max_score", "api_key_env", "request", "max_retries")
 
 
-@dataclass
+@dataclass(repr=False)
 class RewardConfig(LocatedSection):
     """The rewards whose weighted sum scores a completion.
 
@@ -35,13 +38,14 @@ class RewardConfig(LocatedSection):
         60.0,
         above=0,
         resume=Resume.FREE,
-        help="The seconds that one call of a reward function may take. null sets no limit.",
+        help="The seconds that one call of a reward function, or one request to a judge, may take. null "
+        "sets no limit.",
     )
     concurrency: int = number(
         16,
         at_least=1,
         resume=Resume.FREE,
-        help="The most calls of an async reward function in flight on each rank.",
+        help="The most calls of an async reward function, or requests to a judge, in flight on each rank.",
     )
     name_or_path: str | None = setting(
         None, help="For `reward=model`, the sequence classifier: a Hub name or a folder."
@@ -68,6 +72,53 @@ class RewardConfig(LocatedSection):
         help="The most tokens, padding included, in one forward pass of the reward model.",
     )
 
+    url: str | None = setting(
+        None,
+        resume=Resume.FREE,
+        help="For `reward=judge`, the base URL of an OpenAI-compatible server, such as "
+        "`http://127.0.0.1:8000/v1`. Prompts and completions are sent to it.",
+    )
+    model: str | None = setting(None, help="For `reward=judge`, the name of the judge model on that server.")
+    prompt: str | None = setting(
+        None,
+        help="For `reward=judge`, the instructions for grading. `{prompt}`, `{completion}` and `{<column>}` "
+        "are filled in. Without `{completion}`, the prompt and the completion follow the instructions.",
+    )
+    max_score: float = number(
+        1.0,
+        above=0,
+        help="For `reward=judge`, the top of the judge's scale, which starts at 0. The reward is the judge's "
+        "score divided by it.",
+    )
+    api_key_env: str | None = setting(
+        None,
+        resume=Resume.FREE,
+        help="For `reward=judge`, the name of the environment variable that holds the server's API key. null "
+        "sends `OPENAI_API_KEY` to OpenAI's own API, and no key to any other server.",
+    )
+    request: dict[str, Any] = setting(
+        {},
+        help="For `reward=judge`, further fields of each request, as in `+reward.request.temperature=0`.",
+    )
+    max_retries: int = number(
+        5,
+        at_least=0,
+        resume=Resume.FREE,
+        help="For `reward=judge`, how often a request is repeated after a timeout, a lost connection, a rate "
+        "limit or a server error.",
+    )
+
+    def __repr__(self) -> str:
+        # Without a judge its keys are left out, so that the digests in older checkpoints still match.
+        omitted = ("url", "api_key_env", "max_retries") if self.has_judge else JUDGE_KEYS
+        shown = [spec.name for spec in fields(self) if spec.name not in omitted]
+        return f"RewardConfig({', '.join(f'{name}={getattr(self, name)!r}' for name in shown)})"
+
+    @property
+    def has_judge(self) -> bool:
+        """Whether `reward=judge` is selected. A user's function may be named `judge` as well."""
+        return "judge" in self.weights and "judge" not in self.functions
+
     def part_weights(self) -> dict[str, float]:
         """Return the weight of each reward in the sum, by name.
 
@@ -83,20 +134,44 @@ class RewardConfig(LocatedSection):
         if self.functions and "file" not in self.weights:
             raise UserError(f"{functions} needs reward=file.")
         for name in self.functions:
-            if name in (*REWARDS, "mean"):
+            if name in (*REWARDS, "mean") and (name != "judge" or self.url):
                 raise UserError(f"{functions}: `{name}` is a built-in metric's name. Rename the function.")
             if self.functions.count(name) > 1:
                 raise UserError(f"{functions} lists {name} twice. Use +{weights}.{name}=2.")
-        known = (*REWARDS, *self.functions)
+        known = dict.fromkeys((*REWARDS, *self.functions))
         for name, weight in self.weights.items():
             if name not in known:
                 raise UserError(f"{weights}.{name} names no reward. Choose from {', '.join(known)}.")
             if not math.isfinite(weight):
                 raise UserError(f"{weights}.{name} must be finite, not {weight}.")
-        for reward, key, example in (("file", "path", "my_reward.py"), ("model", "name_or_path", "<model>")):
-            if reward in self.weights and not getattr(self, key):
+        selected = {"file": "file" in self.weights, "model": "model" in self.weights, "judge": self.has_judge}
+        for reward, key, example in (
+            ("file", "path", "my_reward.py"),
+            ("model", "name_or_path", "<model>"),
+            ("judge", "url", "<the server's base URL, such as http://127.0.0.1:8000/v1>"),
+            ("judge", "model", "<the judge's name on the server>"),
+            ("judge", "prompt", "<instructions for grading>"),
+        ):
+            if selected[reward] and not getattr(self, key):
                 raise UserError(f"reward={reward} needs {self.key(key)}={example}.")
-        for reward, keys in (("file", ["path"]), ("model", ["name_or_path", "label", "input"])):
+        unset = RewardConfig()
+        owners = {"file": ["path"], "model": ["name_or_path", "label", "input"], "judge": JUDGE_KEYS}
+        for reward, keys in owners.items():
             for key in keys:
-                if reward not in self.weights and getattr(self, key) != getattr(RewardConfig, key):
+                if not selected[reward] and getattr(self, key) != getattr(unset, key):
                     raise UserError(f"{self.key(key)} needs reward={reward}.")
+        if self.has_judge:
+            self._check_judge()
+
+    def _check_judge(self) -> None:
+        # The messages quote neither the URL nor the variable's name, which may hold a secret by mistake.
+        url, api_key_env = str(self.url), self.key("api_key_env")
+        if "@" in url or "?" in url or not (self.api_key_env or "unset").isidentifier():
+            raise UserError(
+                f"{self.key('url')} and {api_key_env} are stored with the run, so they must hold no API key. "
+                f"Put the key in an environment variable, and set {api_key_env} to that variable's name."
+            )
+        if not is_address(url):
+            raise UserError(f"{self.key('url')} must be like http://127.0.0.1:8000/v1.")
+        if taken := self.request.keys() & {"model", "messages", "stream", "n"}:
+            raise UserError(f"{self.key('request')} cannot set `{min(taken)}`, which padless sets.")

@@ -71,7 +71,7 @@ class EngineConfig:
             raise UserError(
                 "engine.url is stored with the run, so it must hold no API key. Set VLLM_API_KEY."
             )
-        if not self.urls or not all(map(_is_address, self.urls)):
+        if not self.urls or not all(map(is_address, self.urls)):
             raise UserError(
                 f"engine.url must be like http://127.0.0.1:8000, or a list of such, not {self.url!r}."
             )
@@ -81,7 +81,7 @@ class EngineConfig:
             raise UserError("engine.url names a server twice.")
 
 
-def _is_address(url: str) -> bool:
+def is_address(url: str) -> bool:
     try:
         parts = urlsplit(url)
         return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0

@@ -243,7 +243,7 @@ def _infer_source(entry: dict[str, Any], env: EnvConfig) -> str | None:
 def _build_reward(entry: Any, run: RewardConfig, key: str) -> RewardConfig | None:
     """Convert a dataset entry's `reward` (a name, a list of names, or a dict) to a `RewardConfig`.
 
-    In a dict, `path` or `name_or_path` turns on the file or model reward, with a default weight of 1.
+    In a dict, `path`, `name_or_path` or `url` turns on the file, model or judge reward, with a weight of 1.
     """
     if entry is None:
         return None
@@ -254,12 +254,13 @@ def _build_reward(entry: Any, run: RewardConfig, key: str) -> RewardConfig | Non
         names = entry if isinstance(entry, list) else [entry]
         if not all(name in _REWARD_NAMES for name in names):
             raise UserError(
-                f"{key} must be {', '.join(_REWARD_NAMES)}, {{path: <a Python file>}} or "
-                f"{{name_or_path: <a reward model>}}, not {entry!r}."
+                f"{key} must be {', '.join(_REWARD_NAMES)}, {{path: <a Python file>}}, "
+                f"{{name_or_path: <a reward model>}} or {{url: ..., model: ..., prompt: ...}}, not {entry!r}."
             )
         return replace(base, weights={name: 1.0 for name in names if name != "none"})
     reward = _merge_entry(base, entry, key, strict=True)
-    implied = {name: 1.0 for name, given in (("file", reward.path), ("model", reward.name_or_path)) if given}
+    given = {"file": reward.path, "model": reward.name_or_path, "judge": reward.url}
+    implied = {name: 1.0 for name, value in given.items() if value}
     return replace(reward, weights=implied | reward.weights)
 
 

@@ -9,9 +9,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from padless.chat.readable import dialogue_text
 from padless.config import LoggerConfig
 from padless.errors import first_line
-from padless.logging.dialogue import dialogue_text
 from padless.logging.headline import ranking_key
 from padless.terminal import console, printable
 

@@ -11,8 +11,8 @@ from markupsafe import Markup
 from rich import box
 from rich.table import Table
 
+from padless.chat.readable import message_parts
 from padless.errors import UserError
-from padless.logging.dialogue import message_parts
 from padless.report.comparison import (
     Ranking,
     VariedSetting,

@@ -32,6 +32,7 @@ class AnnotatedScore:
 
     score: float | None
     extra: dict[str, Any]
+    failed: bool = False  # the reward applies but could not be computed, so the sum of rewards is unknown too
 
 
 class Reward(Protocol):

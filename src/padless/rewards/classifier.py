@@ -15,7 +15,7 @@ from padless.config import ModelConfig, RewardConfig
 from padless.errors import UserError, first_line
 from padless.model.classifier import load_classifier, load_classifier_tokenizer
 from padless.rewards.base import ScoringAborted, ShouldStop, describe_completion
-from padless.rewards.reply import ReplyExtractor
+from padless.rewards.reply import ReplyExtractor, dialogue_before
 from padless.terminal import printable
 
 Encoding = dict[str, list[int]]
@@ -100,12 +100,8 @@ class ClassifierReward:
 
     def _encode(self, completion: Completion) -> Encoding:
         """Tokenise the prompt and the reply as a chat, a text pair or one string, as `reward.input` says."""
-        prompt, reply = completion.example.prompt, self.extractor.reply(completion)
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        if completion.messages is not None:  # an episode, up to its last reply
-            messages = completion.messages[: completion.prompt_messages] + completion.after_prompt[:-1]
-
         is_chat = self.input == "chat"
+        messages, reply = dialogue_before(completion, self.extractor.reply(completion), as_seen=is_chat)
         if is_chat:
             texts = [self._render_chat(completion, messages, reply)]
         else:
@@ -132,10 +128,6 @@ class ClassifierReward:
         That includes the row's system message, history, tools and template kwargs.
         """
         dialogue = completion.example.dialogue or {}
-        if completion.messages is None and dialogue:
-            messages = dialogue["prompt"]
-            if dialogue.get("continues"):  # the prompt ends with the start of the reply
-                messages, reply = messages[:-1], messages[-1]["content"] + reply
         kwargs = dialogue.get("template_kwargs", {}) | {"tools": dialogue.get("tools")}
         # Keep special tokens inside messages as plain text, as the `reward_model.py` recipe does in training.
         messages, kwargs = self.escaper.escape([[*messages, {"role": "assistant", "content": reply}], kwargs])

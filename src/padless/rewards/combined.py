@@ -123,7 +123,9 @@ class Rewards:
         # None and not 0.
         counted = [name for name in parts if self.weights[name]] or parts
         weighted = [self.weights[name] * part for name in counted if (part := parts[name]) is not None]
-        return Score(sum(weighted, 0.0) if weighted else None, parts, extra)
+        # Without a reward that failed, the sum would rank the completion as if that reward had given it 0.
+        is_known = weighted and not any(getattr(results[name], "failed", False) for name in counted)
+        return Score(sum(weighted, 0.0) if is_known else None, parts, extra)
 
 
 def load_rewards(
@@ -153,7 +155,7 @@ def load_rewards(
         rewards["env"] = EnvironmentReward()
     elif required and not config.weights:
         alternative = f", or give {environments.cfg.path} a class with get_reward()" if environments else ""
-        raise UserError(f"Choose a reward: reward=f1, exact, math, model or file{alternative}.")
+        raise UserError(f"Choose a reward: reward=f1, exact, math, model, judge or file{alternative}.")
     weights = dict.fromkeys(rewards, 1.0) | config.part_weights()
 
     if environments:
@@ -169,4 +171,8 @@ def load_rewards(
 
             loaded[key] = ClassifierReward(config, device, ReplyExtractor(context.chat))
         rewards["model"] = loaded[key]
+    if config.has_judge:
+        from padless.rewards.judge import JudgeReward  # only a run with a judge imports `openai`
+
+        rewards["judge"] = JudgeReward(config, context)
     return Rewards({name: rewards.get(name) or AnswerReward(name, context) for name in weights}, weights)

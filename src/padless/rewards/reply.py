@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 
-from padless.batch import Completion
+from padless.batch import Completion, Messages
 from padless.chat.messages import REASONING_FIELDS, Message
 from padless.chat.tokenizer import PROBE_QUESTION, ChatTokenizer
 from padless.errors import UserError
@@ -81,6 +81,22 @@ class ReplyExtractor:
         elif len(turns) < 2 and isinstance(messages, list) and messages[-1]["role"] == "assistant":
             prefill = str(messages[-1]["content"])
         return bool(self._reasoning_start.search(self._reply_start.split(prefill)[-1]))
+
+
+def dialogue_before(completion: Completion, reply: str, as_seen: bool = True) -> tuple[Messages, str]:
+    """Return the messages before a completion's last reply, and that reply.
+
+    With `as_seen` they are what the policy saw, which includes the row's system message and history, and the
+    reply includes any start that the prompt gave it. Otherwise the prompt is as the data has it.
+    """
+    prompt, dialogue = completion.example.prompt, completion.example.dialogue
+    if completion.messages is not None:  # an episode
+        return completion.messages[: completion.prompt_messages] + completion.after_prompt[:-1], reply
+    if not (as_seen and dialogue):
+        return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt, reply
+    if dialogue.get("continues"):
+        return dialogue["prompt"][:-1], dialogue["prompt"][-1]["content"] + reply
+    return dialogue["prompt"], reply
 
 
 def _compile_markers(markers: Iterable[str]) -> re.Pattern[str]:

@@ -79,7 +79,7 @@ def _refuse_generation_settings(cfg: RunConfig, spec: RecipeSpec) -> None:
     # Only a user's own reward is refused, since a dataset's config may name a built-in one for RL recipes. A
     # resumed run is not checked, because earlier releases accepted any reward here.
     is_new_run = not (cfg.checkpoint.resume or cfg.checkpoint.branch)
-    if is_new_run and (cfg.reward.path or cfg.reward.name_or_path):
+    if is_new_run and (cfg.reward.path or cfg.reward.name_or_path or cfg.reward.url):
         unused.append("A reward of your own")
     if unused:
         alternative = ", or eval_only=true" if spec.can_generate else ""

@@ -1,4 +1,4 @@
-"""Turns a logged dialogue into readable text, for W&B's table and for the report."""
+"""Turns chat messages into readable text, for W&B's table, the report and a judge's prompt."""
 
 import json
 from typing import Any
@@ -8,11 +8,11 @@ REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # chat template
 
 def message_parts(message: dict[str, Any]) -> list[tuple[str, str]]:
     """Split a message into (kind, text) pairs, at least one. A kind is `reasoning`, `text` or `call`."""
-    parts = [("reasoning", _text(message.get(key))) for key in REASONING_KEYS]
-    parts.append(("text", _text(message.get("content"))))
+    parts = [("reasoning", as_text(message.get(key))) for key in REASONING_KEYS]
+    parts.append(("text", as_text(message.get("content"))))
     for call in message.get("tool_calls") or ():
         function = call.get("function", call)
-        parts.append(("call", f"{function.get('name')}({_text(function.get('arguments'))})"))
+        parts.append(("call", f"{function.get('name')}({as_text(function.get('arguments'))})"))
     return [(kind, text) for kind, text in parts if text] or [("text", "")]
 
 
@@ -27,7 +27,8 @@ def dialogue_text(dialogue: str | list[dict[str, Any]]) -> str:
     )
 
 
-def _text(value: Any) -> str:
+def as_text(value: Any) -> str:
+    """Return a string as it is, None as "", and any other value as JSON."""
     if value is None:
         return ""
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
