@@ -140,7 +140,8 @@ def _read_trained_model(checkpoint: Path) -> tuple[str, StateDict]:
 
     def read(prefix: str) -> StateDict:
         tensors = read_tensors(checkpoint, prefix, verify=False)
-        return {key.removeprefix(prefix): tensor for key, tensor in tensors.items()}
+        # A frozen LoRA matrix is stored in the run's precision, and is merged with a trained one in fp32.
+        return {key.removeprefix(prefix): t.float() if ".lora_" in key else t for key, t in tensors.items()}
 
     records = read_optimizer_records(checkpoint)
     roles: list[str] = [role for role in ("policy", "critic") if role in records]

@@ -54,10 +54,12 @@ def require_matches(module: nn.Module, key: str, globs: Iterable[str], with_head
 
 
 def frozen_adapters(module: nn.Module) -> dict[str, Tensor]:
-    """Return the LoRA parameters that `model.freeze` has frozen. The starting model's files lack them."""
-    return {
-        name: p.detach() for name, p in module.named_parameters() if ".lora_" in name and not p.requires_grad
-    }
+    """Return the LoRA matrices that `model.freeze` has frozen. The starting model's files lack them.
+
+    A frozen DoRA magnitude is left out, since the starting model gives it again without a rounding to bf16.
+    """
+    frozen = ((name, p.detach()) for name, p in module.named_parameters() if not p.requires_grad)
+    return {name: matrix for name, matrix in frozen if ".lora_" in name and matrix.ndim > 1}
 
 
 def hidden_matrices(module: nn.Module) -> set[nn.Parameter]:

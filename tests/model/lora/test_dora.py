@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+from padless.checkpoints.export_command import export_folders
 from padless.config import LoraConfig
 from padless.errors import UserError
 from padless.kernels.fused_head import FusedHead
@@ -20,7 +21,7 @@ from padless.selftest import oracle
 from padless.selftest.models import build_requests, request_to_sequence, run_requests
 from tests.building import awkward_batch, engine, learner_of
 from tests.model.test_compile import assert_exact, compiled, logprobs, no_graphs_left_over  # noqa: F401
-from tests.recipes.lab import lines
+from tests.recipes.lab import lines, weights
 from tests.tiny import tiny_model
 
 BOTH = LoraConfig(rank=4, alpha=3.0, use_dora=True, use_rslora=True)
@@ -102,6 +103,17 @@ def test_rslora_scales_the_experts_fused_adapter_like_all_others():
 def test_dora_refuses_experts_and_embeddings(name, targets, message):
     with pytest.raises(UserError, match=message):
         add_lora(tiny_model(name), LoraConfig(rank=2, use_dora=True, target_modules=targets), seed=0)
+
+
+def test_frozen_parts_of_a_bf16_adapter_export_exactly(lab, tmp_path):
+    options = "lora=default", "lora.use_dora=true", "train.precision=bf16", "train.max_steps=1"
+    lab.run("sft", run := tmp_path / "run", *options, "model.freeze=[*.layers.0.*,*.lora_A.*]")
+    start, trained = weights(lab.model), weights(run / "model")
+    frozen, other = (f"model.layers.{n}.mlp.up_proj.weight" for n in (0, 1))
+    torch.testing.assert_close(trained[frozen], start[frozen], rtol=1e-5, atol=0)
+    assert not trained[other].allclose(start[other])
+    exported = export_folders(run, tmp_path / "exported", False, None)[0]
+    torch.testing.assert_close(weights(exported), trained, rtol=0, atol=0)
 
 
 def test_peft_loads_the_exports_and_a_second_run_continues_from_them(lab, tmp_path):
