@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 from padless.config import DataConfig, RunConfig, SamplerConfig
-from padless.data import load, loader, tokenise
+from padless.data import documents, load, loader, tokenise
 from padless.data.loader import DataLoader
 from padless.errors import UserError
 from tests.recipes.lab import assert_same_run, edited, saved, write_rows
@@ -21,6 +21,7 @@ def every_file_is_large(monkeypatch):
     monkeypatch.setattr(load, "SMALL_BYTES", 0)
     monkeypatch.setattr(loader, "MIN_EXAMPLES", 8)
     monkeypatch.setattr(tokenise, "CHUNK_CHARACTERS", 50)
+    monkeypatch.setattr(documents, "BLOCK_CHARACTERS", 200)
 
 
 @pytest.fixture
@@ -96,6 +97,12 @@ def test_a_file_that_changes_under_a_run_is_not_read_on(open_loader, tmp_path):
     with pytest.raises(UserError, match="has changed since the run began"):
         short.batch(20, BATCH)
 
+    (book := tmp_path / "book.txt").write_text("word " * 2000)
+    short = open_loader("sequential", {"source": "mix", "sources": {"rows": {"path": str(book)}}}, 10)
+    book.write_text("word " * 150 + "text " * 1850)  # past the first block, which identifies a document
+    with pytest.raises(UserError, match="has changed since the run began"):
+        short.batch(20, BATCH)
+
 
 def test_a_late_bad_row_saves_the_run_which_resumes_once_the_row_is_mended(lab, tmp_path):
     path = write_rows(tmp_path / "rows.jsonl", ROWS)
@@ -112,7 +119,7 @@ def test_a_late_bad_row_saves_the_run_which_resumes_once_the_row_is_mended(lab, 
     assert "rows.jsonl, line 61" in failed.stderr and saved(folder) == ["step_000002"]
 
     resume = *options, "train.max_steps=5", "checkpoint.resume=auto"
-    path.write_text(good.replace("Row 3 ", "Row three "))
+    path.write_text(good.replace("Row 36 ", "Row three "))  # which the run read only after its start
     assert "the training data differs" in run(folder, *resume, fails=True).stderr
     path.write_text(good)
     run(folder, *resume)

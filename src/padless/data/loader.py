@@ -83,7 +83,8 @@ class DataLoader:
     def _read_on(self, limits: dict[str, int]) -> None:
         mix = load_mix(self._sources, self._load, limits)
         for name, old in self.mix.sources.items():
-            if not np.array_equal(mix.sources[name].message_digests[: len(old)], old.message_digests):
+            new_digests = mix.sources[name].compute_token_digests()[: len(old)]
+            if not np.array_equal(new_digests, old.compute_token_digests()):
                 raise UserError(
                     f"The training data{f' of {name}' if name else ''} has changed since the run began, so "
                     "the run cannot read on. Restore the data, and resume."

@@ -165,6 +165,8 @@ class TrainingLoop:
         stored["run_state"] = self._snapshot.entry
         manager, tensors = checkpoints or self.checkpoints, self.models.tensors()
         manager.save(self.state.step, stored, tensors, self._exporter.write_model_files, self._snapshot.files)
+        if self.logger.metadata.get("fingerprint") != stored["fingerprint"]:  # a resume accepts either one
+            self.logger.update_metadata(fingerprint=stored["fingerprint"])
         if self.cfg.checkpoint.best and not checkpoints:
             self._record_best()
 
