@@ -9,6 +9,8 @@ from transformers import PreTrainedTokenizerFast
 
 from padless.chat.tokenizer import ChatTokenizer
 from padless.data import documents
+from padless.data import examples as stored
+from padless.data import load as loading
 from padless.errors import UserError
 
 WORDS = ["the", "river,", "Paris", "naïve", "東京。", "12", "runs.\n", "\n\n", "  far", "\tx", "y" * 150]
@@ -64,12 +66,37 @@ def test_a_text_without_any_space_and_one_that_just_fits_lose_nothing(load, chat
     monkeypatch.setattr(documents, "BLOCK_CHARACTERS", 200)
     examples = load("x" + "東京。" * 300, name="dense.txt").train
     assert chat.decode(targets(examples)) == "東京。" * 300 + "<|end|>"
+    (example,) = load([{"text": "x" * 397}], overlong="split").train  # a block would end inside its EOS
+    assert example.sequences[0].tokens[-1] == chat.tokenizer.eos_token_id
     length = int(load(prose(1), name="fits.txt", max_length=9999).train.lengths[0])
     for overlong in ("drop", "split"):
         assert len(load(prose(1), name="fits.txt", max_length=length, overlong=overlong).train) == 1
     assert load(prose(1), name="fits.txt", max_length=length - 1).train.lengths.tolist() == [length - 1, 2]
     with pytest.raises(UserError, match=rf"(?s)data\.overlong=split.*shortest has {length:,} tokens"):
         load(prose(1), name="fits.txt", max_length=length - 1, overlong="drop")
+
+
+def test_a_long_row_is_tokenised_in_blocks_and_stores_its_columns_once(load, chat, monkeypatch, tmp_path):
+    monkeypatch.setattr(documents, "BLOCK_CHARACTERS", 200)
+    monkeypatch.setenv("PADLESS_CACHE", str(tmp_path / "cache"))
+    sizes, encode = [], ChatTokenizer.encode
+    monkeypatch.setattr(
+        ChatTokenizer, "encode", lambda *args: sizes.extend(map(len, args[1])) or encode(*args)
+    )
+    rows = [{"text": prose(n, 1000), "html": str(n) * 100_000} for n in range(2)]
+    examples = load(rows, max_length=50, overlong="split").train
+    assert max(sizes) <= 3 * 200 and examples.metadata["sizes"]["details"] < 201_000
+    in_first = len(load(rows[:1], max_length=50, overlong="split").train)
+    expected = [rows[0]["html"]] * in_first + [rows[1]["html"]] * (len(examples) - in_first)
+    assert [example.row["html"] for example in examples] == expected
+
+
+def test_the_progress_bar_of_a_large_file_names_streaming(load, monkeypatch):
+    shown, show = [], stored.show_progress
+    monkeypatch.setattr(stored, "show_progress", lambda text, *args: shown.append(text) or show(text, *args))
+    monkeypatch.setattr(loading, "SLOW_BYTES", 1000)
+    load(prose(11, 10), name="small.txt"), load(prose(11), name="large.txt")
+    assert ["data.streaming=true" in text for text in shown] == [False, True]
 
 
 def test_a_folder_is_read_however_its_files_were_saved(load, tmp_path):
@@ -111,6 +138,11 @@ def test_what_cannot_be_a_corpus_is_an_error_that_names_the_remedy(load):
     with pytest.raises(UserError, match=r"(?s)Found: task, fix.*data\.txt_format=text"):
         load("task\tfix\na\tb\n", name="table.txt")
     assert len(load("task\tfix\na\tb\n", name="table.txt", txt_format="text").train) == 1
+    for content in ('{"text": "a"}\n{"text": "b"}\n', '[\n  {\n    "text": "a"\n  }\n]'):
+        with pytest.raises(UserError, match=r"holds JSON.*\.jsonl"):
+            load(content, name="rows.txt")
+    assert load("My export\nprompt,completion\na,b\n", name="titled.txt").train[0].prompt == "a"
+    assert len(load("One line\twith a tab", name="line.txt").train) == 1
     with pytest.raises(UserError, match="cannot be split"):
         load([{"prompt": "a", "completion": "b"}], overlong="split", eval_fraction=0.1)
 

@@ -72,14 +72,16 @@ def read_csv(file: IO[str], suffix: str, data: DataConfig) -> NumberedRows:
 def looks_like_table(head: list[str], data: DataConfig) -> bool:
     """Return whether the first lines of a `.txt` file, some of which are not blank, are a table's.
 
-    A table has a known column name in its first line or in a tab-separated line, or is all tab-separated.
+    A table has a known column name in its first line or in a tab-separated line, or two in any one line, or
+    else has several lines with equally many tabs.
     """
     index, delimiter = _find_header(head, "\t", data)
     names = {normalise_name(cell) for cell in _split_cells(head[index], delimiter) if cell.strip()}
     has_tabs = delimiter == "\t" and len(names) > 1
-    if names & get_known_names(data):
-        return has_tabs or index == 0
-    return has_tabs and len({line.count("\t") for line in head if line.strip()}) == 1
+    if known := names & get_known_names(data):
+        return has_tabs or index == 0 or len(known) > 1
+    tab_counts = [line.count("\t") for line in head if line.strip()]
+    return has_tabs and len(tab_counts) > 1 and len(set(tab_counts)) == 1
 
 
 def _build_row(header: list[str], cells: list[str], text_columns: set[str]) -> Row:

@@ -1,6 +1,7 @@
-"""Long raw text: read a `.txt` document in blocks, whatever its size, and cut its tokens into examples."""
+"""Long raw text: read it in blocks, whatever its size, and cut its tokens into examples."""
 
 import re
+from collections.abc import Iterator
 from typing import IO, Any
 
 from padless.data.rows import NumberedRows, check_encoding
@@ -18,17 +19,25 @@ class TextBlock(dict[str, Any]):
         self.is_last = is_last
 
 
+def read_blocks(file: IO[str]) -> Iterator[tuple[str, bool]]:
+    """Yield a text in blocks, each with whether it is the last. A short rest, like an EOS, is not cut off."""
+    text = file.read(BLOCK_CHARACTERS)
+    while len(more := file.read(BLOCK_CHARACTERS)) == BLOCK_CHARACTERS:
+        block = match[0] if (match := _UP_TO_LAST_BREAK.match(text)) else text
+        yield block, False
+        text = text[len(block) :] + more
+    yield text + more, True
+
+
 def read_document(file: IO[str]) -> NumberedRows:
-    """Yield the file's text in blocks, each with the number of its first line. A blank file has none."""
-    line, text, has_begun = 1, file.read(BLOCK_CHARACTERS).removeprefix("\ufeff"), False
-    while text:
-        more = file.read(BLOCK_CHARACTERS)
-        match = _UP_TO_LAST_BREAK.match(text) if more else None
-        block = match[0] if match else text
+    """Yield a `.txt` file's blocks as rows, with the numbers of their first lines. A blank file has none."""
+    line, has_begun = 1, False
+    for block, is_last in read_blocks(file):
         check_encoding(block, line)
-        if has_begun := has_begun or not block.isspace():
-            yield line, TextBlock(block, is_last=not more)
-        line, text = line + block.count("\n"), text[len(block) :] + more
+        text = block if has_begun else block.removeprefix("\ufeff")
+        if has_begun := has_begun or bool(text.strip()):
+            yield line, TextBlock(text, is_last)
+        line += block.count("\n")
 
 
 class TextCutter:

@@ -78,13 +78,14 @@ class ExampleWriter:
         self,
         sequences: list[list[list[int]]],
         length: int,
-        record: Record,
+        record: Record | None,
         dialogue: dict[str, Any] | None,
         message_digest: int = 0,
     ) -> None:
         """Add one example. Each sequence is a list of token-id lists: [context, reply, context, reply, ...].
 
-        The loss mask is 1 on the replies.
+        The loss mask is 1 on the replies. Without a `record`, the example shares the previous one's, so that
+        a split text's other columns are stored only once.
         """
         if self.is_full:
             return
@@ -97,8 +98,10 @@ class ExampleWriter:
                 self._num_tokens += len(span)
             arrays["token_offsets"].append(self._num_tokens)
             arrays["prompt_lengths"].append(len(spans[0]))
-        spellings = {key: value.text for key, value in record[1].items() if isinstance(value, VerbatimFloat)}
-        details = self._to_json([*record, spellings]).encode()
+        details = b""
+        if record:
+            floats = {key: value.text for key, value in record[1].items() if isinstance(value, VerbatimFloat)}
+            details = self._to_json([*record, floats]).encode()
         is_prompt_only = len(sequences[0]) == 1  # an RL prompt, whose record the rewards read
         if self._fingerprint_records or is_prompt_only:
             arrays["records"].frombytes(details)
@@ -177,6 +180,9 @@ class Examples:
         first, end = self._arrays["sequence_offsets"][stored : stored + 2]
         sequences = tuple(map(self._read_sequence, range(first, end)))
         record = self._read_json("records", "record_offsets", stored)
+        if not record:  # go back to the last example that has details, since a split text's share them
+            offsets = self._arrays["detail_offsets"]
+            stored = np.searchsorted(offsets, offsets[stored + 1]) - 1
         details = self._read_json("details", "detail_offsets", stored)
         prompt, values, spellings = record or details
         values |= {key: VerbatimFloat(text) for key, text in spellings.items()}

@@ -31,6 +31,7 @@ FORMATS = (".jsonl", ".ndjson", ".json", *CSV_FORMATS, ".parquet")
 _SPLIT_NAME = re.compile(
     r"(?<![a-z])(?:train(?:ing)?|test(?:ing)?|val(?:id(?:ation)?)?|dev|eval(?:uation)?)(?![a-z])"
 )
+_JSON_START = re.compile(r'\s*(?:\[\s*)?\{\s*"[^"\n]*"\s*:')
 _NOT_DATA_PREFIXES = (".", "_", "dataset_info", "README", "LICENSE")
 _UNNAMED = "(unnamed)"
 _ROWS_BETWEEN_REPORTS = 64
@@ -149,12 +150,18 @@ def _is_corpus(txt_files: list[Path], data: DataConfig) -> bool:
     """
     if data.txt_format != "auto":
         return data.txt_format == "text"
-    are_tables = []
+    are_tables, json_files = [], []
     for path in txt_files[:_FILES_FOR_TXT_FORMAT]:
         with _open_bytes(path) as (_, file), _decode(file, data) as text:
             head = [text.readline(BLOCK_CHARACTERS).removeprefix("\ufeff") for _ in range(HEAD_LINES)]
         if any(map(str.strip, head)):
             are_tables.append(looks_like_table(head, data))
+            json_files += [path] if _JSON_START.match("".join(head)) else []
+    if 2 * len(json_files) > len(are_tables):
+        raise UserError(
+            f"{json_files[0]} holds JSON. To read its rows, rename it to end in .jsonl. To train on it as "
+            f"raw text, set {data.key('txt_format')}=text."
+        )
     return 2 * sum(are_tables) <= len(are_tables)
 
 

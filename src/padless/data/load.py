@@ -36,6 +36,7 @@ from padless.paths import digest_files
 _EMPTY_HELD_OUT_ROWS = 32  # for `data=env`
 MIN_EXAMPLES = 1024  # are read of any dataset, to judge its share of dropped rows and its lengths
 SMALL_BYTES = 2**20  # files that are no larger in all are read to their end, even by a short run
+SLOW_BYTES = 2**25  # more takes long enough to tokenise that the progress bar names the way around it
 
 # The numbers of a large dataset's training and held-out examples after which to stop reading.
 Limits = tuple[int | None, int | None]
@@ -131,7 +132,8 @@ def _load_examples(
 
     try:
         stats = [(path.absolute(), path.stat()) for path in source.files]
-        if stats and sum(stat.st_size for _, stat in stats) <= SMALL_BYTES:
+        size = sum(stat.st_size for _, stat in stats)
+        if stats and size <= SMALL_BYTES:
             limit = None
         # Hashing would read the files to their end. Any write changes a file's ctime.
         stamps = [(path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stats]
@@ -143,7 +145,10 @@ def _load_examples(
     settings = [source.digest, chat.digest, chat.pad_id, kind, max_length, scored, data.compat_version]
     settings += [asdict(data.columns), data.ignore_columns, data.strict_columns, data.encoding, data.quoting]
     settings += [data.system_prompt, data.prompt_template, data.overlong, content]
-    return Examples(get_or_build(settings, source.name, build))
+    name = source.name
+    if not limit and (size > SLOW_BYTES or (data.streaming and not stats)):
+        name = f"all of {name} (with train.max_steps, {data.key('streaming')}=true reads only the start)"
+    return Examples(get_or_build(settings, name, build))
 
 
 def _build_empty_examples(count: int, data: DataConfig, chat: ChatTokenizer, kind: Kind) -> Examples:

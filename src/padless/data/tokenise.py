@@ -1,5 +1,6 @@
 """Tokenise a dataset in one streaming pass: rows -> dialogues -> rendered text -> token ids -> disk."""
 
+import io
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -16,7 +17,7 @@ from padless.chat.tokenizer import ChatTokenizer
 from padless.config import DataConfig
 from padless.data.columns import LABELLED_FALSE, NO_COMPLETE_REPLY, ColumnMap, ColumnMapper, read_label
 from padless.data.dialogues import DialogueReader
-from padless.data.documents import TextBlock, TextCutter
+from padless.data.documents import TextBlock, TextCutter, read_blocks
 from padless.data.examples import ExampleWriter, Record, ReportFn
 from padless.data.generated import GeneratedRowReader, is_generated
 from padless.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, NumberedRows, Row, RowError, RowNumber, RowSource
@@ -45,8 +46,15 @@ class _RenderedRow(NamedTuple):
     message_digest: int
     generated: Row | None  # the row itself, if `padless generate` wrote it
     splits: bool = False  # it is raw text that is cut into several examples if it is too long
-    is_first: bool = True  # these two are false for the inner blocks of a long `.txt` document
+    is_first: bool = True  # these two are false for the inner blocks of a long text
     is_last: bool = True
+
+
+def _cut_into_blocks(row: _RenderedRow) -> Iterator[_RenderedRow]:
+    """Cut a row's raw text as a `.txt` file's is, since a tokenizer takes over 100 bytes per character."""
+    ((bos, text),) = row.sequences
+    for index, (block, is_last) in enumerate(read_blocks(io.StringIO(text))):
+        yield row._replace(sequences=[["" if index else bos, block]], is_first=not index, is_last=is_last)
 
 
 def share_lost(num_rows: int, dropped: Mapping[str, int]) -> float:
@@ -86,6 +94,7 @@ class ExampleBuilder:
         self._num_rows = self._num_documents = self._num_split = 0
         self._splits = False
         self._cutter = TextCutter([], max_length)  # of the raw text that is being written
+        self._unwritten_record: Record | None = None  # that text's, until its first example is stored
 
     def run(self, source: RowSource, folder: Path, report: ReportFn) -> None:
         """Tokenise the dataset into `folder`, calling `report(fraction done, "N rows")` after each chunk."""
@@ -152,14 +161,16 @@ class ExampleBuilder:
                 raise RowError(number, error) from error
             except RecursionError:
                 raise RowError(number, "The row is nested too deeply.") from None
-            sizes = [sum(map(len, spans)) for spans in rendered.sequences]
-            if max(sizes) > MAX_ROW_CHARACTERS:
-                raise RowError(number, TOO_LARGE)
-            chunk.append(rendered)
-            num_chars += sum(sizes)
-            if num_chars > CHUNK_CHARACTERS:
-                yield chunk
-                chunk, num_chars = [], 0
+            is_whole_text = rendered.splits and not isinstance(row, TextBlock)
+            for part in _cut_into_blocks(rendered) if is_whole_text else [rendered]:
+                sizes = [sum(map(len, spans)) for spans in part.sequences]
+                if max(sizes) > MAX_ROW_CHARACTERS:
+                    raise RowError(number, TOO_LARGE)
+                chunk.append(part)
+                num_chars += sum(sizes)
+                if num_chars > CHUNK_CHARACTERS:
+                    yield chunk
+                    chunk, num_chars = [], 0
         yield chunk
 
     def _render(self, number: RowNumber, row: Row) -> _RenderedRow:
@@ -183,8 +194,8 @@ class ExampleBuilder:
         """Render a block of a `.txt` document, which continues `before` unless that ended its row."""
         if self.kind != "replies":
             raise UserError(
-                "This file has no header, so it is a document of raw text, which only SFT can train on. For "
-                "one prompt on each line, put a first line `prompt` above them."
+                "This file has no header, so it is raw text, with no prompts or preferences. If each line is "
+                "a prompt, put a first line `prompt` above them."
             )
         text = self._splitter.add_eos(block["text"]) if block.is_last else block["text"]
         if before and not before.is_last:
@@ -242,7 +253,7 @@ class ExampleBuilder:
     def _write_text(self, row: _RenderedRow, spans: list[list[int]], writer: ExampleWriter) -> None:
         """Store the examples that a block of raw text completes. `spans` has its BOS, and its other ids."""
         if row.is_first:
-            self._cutter = TextCutter(spans[0], self.max_length)
+            self._cutter, self._unwritten_record = TextCutter(spans[0], self.max_length), row.record
         self._splits |= row.splits
         examples = self._cutter.add(spans[1])
         is_overlong = self._cutter.length > self.max_length
@@ -254,7 +265,8 @@ class ExampleBuilder:
             examples.append(self._cutter.last_example())
             self._num_split += is_overlong
         for example in examples:
-            writer.add([example], sum(map(len, example)), row.record, None, row.message_digest)
+            writer.add([example], sum(map(len, example)), self._unwritten_record, None, row.message_digest)
+            self._unwritten_record = None
 
     def _drop_overlong(self, row: _RenderedRow, length: int, writer: ExampleWriter) -> None:
         self._drop(row.number, f"over the max_length of {self.max_length:,} tokens")

@@ -237,7 +237,9 @@ def sample_preview(job: Job, weights: ParallelModel[Policy]) -> tuple[str, str] 
     if job.data_sources[example.source].env.active:
         return None  # the environment adds to the prompt, so the model never sees it alone
     sequence = example.sequences[0]
-    prompt = sequence.tokens[: sequence.prompt_length].tolist()
+    # Raw text has no prompt but a BOS or one token, so the model continues the text's start.
+    start = 0 if example.prompt else min(PREVIEW_TOKENS, len(sequence.tokens) // 2)
+    prompt = sequence.tokens[: max(sequence.prompt_length, start)].tolist()
     with weights.unsharded() as policy:
         if weights.ranks.is_main:
             with suppress(Exception), warnings.catch_warnings(action="ignore"):
