@@ -25,8 +25,9 @@ Messages = list[dict[str, Any]]
 # that are labelled good or bad, or a prompt alone.
 Kind = Literal["replies", "pairs", "labelled", "prompts"]
 # Why an episode ended: it finished, a turn reached the limit on new tokens, it reached the limit on turns, or
-# it filled the context. "dropped" means that the prompt left no room in the context for even one reply.
-End = Literal["done", "cut_off", "out_of_turns", "out_of_room", "dropped"]
+# it filled the context. "dropped" means that the prompt left no room in the context for even one reply, and
+# "failed" that the agent or the environment raised or timed out.
+End = Literal["done", "cut_off", "out_of_turns", "out_of_room", "dropped", "failed"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,6 +133,7 @@ class Completion:
         environment: The id of the episode's environment object, which lives in a separate process.
         reward: The reward that the environment itself gave, if any.
         reward_extra: The values that an agent returned beside its `score`, to be logged.
+        error: If the episode failed, the reason.
         early_scores: By reward name, the scores that were computed before that object was closed.
     """
 
@@ -146,6 +148,7 @@ class Completion:
     reward: float | None = None
     early_scores: dict[str, Any] = field(default_factory=dict)
     reward_extra: dict[str, Any] = field(default_factory=dict)
+    error: str | None = None
 
     @property
     def after_prompt(self) -> Messages:
@@ -166,7 +169,7 @@ class Episode:
         sequences: The episode's tokens. There is more than one sequence if the chat template rewrote the
             history between turns, for example by dropping earlier reasoning.
         logprobs: `[sampled tokens]`, the log-prob with which the engine sampled each token.
-        end: Why the episode ended: "done", "cut_off", "out_of_turns", "out_of_room" or "dropped".
+        end: Why the episode ended: "done", "cut_off", "out_of_turns", "out_of_room", "dropped" or "failed".
         entropy: The entropy of the sampling distribution, summed over the sampled tokens.
         tool_calls: The number of tool calls that the model made.
         tool_errors: The number of those calls that failed.
@@ -199,9 +202,14 @@ class Episode:
     example: Example | None = None
 
     @property
+    def is_void(self) -> bool:
+        """Whether the episode has no tokens to score: it failed, or its prompt left no room to reply."""
+        return self.end in ("dropped", "failed")
+
+    @property
     def is_left_out(self) -> bool:
-        """Whether losses ignore the episode: no reward scored it, or its prompt left no room to reply."""
-        return self.unscored or self.end == "dropped"
+        """Whether losses ignore the episode: it has no tokens, or no reward scored it."""
+        return self.unscored or self.is_void
 
     @property
     def truncated(self) -> bool:
@@ -296,7 +304,7 @@ class Batch:
     def left_out(self) -> Tensor:
         """`[N]` bool: true for the episodes that no loss should count.
 
-        Those are the ones that no reward scored, or whose prompt left no room for a reply.
+        Those are the ones that failed, that no reward scored, or whose prompt left no room for a reply.
         """
         import torch
 

@@ -1,4 +1,4 @@
-"""Pickles the rewards, environment and tools of `padless.train` into a file that the run loads.
+"""Pickles the rewards, environment, tools and agent of `padless.train` into a file that the run loads.
 
 `reward.path` and `env.path` both name that file, so a reward sees the same global variables as a tool.
 """
@@ -28,6 +28,7 @@ Rewards = Reward | Sequence[Reward] | Mapping[str, Reward]
 Weights = Sequence[float] | Mapping[str, float]
 Environment = Callable[[], Any]  # a class, or a function that returns an instance
 Tools = Sequence[Callable[..., Any]]
+Agent = Callable[..., Any]  # the `run` function of `env=agent`
 
 # Checkpoints store a digest of this text, so a change to it would stop earlier runs from resuming.
 LOADER = '''"""The rewards that were given to padless.train. Their digest: {digest}"""
@@ -46,23 +47,26 @@ def callable_overrides(
     weights: Weights | None,
     environment: Environment | None,
     tools: Tools | None,
+    agent: Agent | None,
     given_keys: set[str],
 ) -> dict[str, Any]:
     """Pickle the caller's code to a temporary file, and return the config overrides that load it.
 
     `given_keys` are the config keys that the caller has overridden already.
     """
-    named_rewards, env_names = _name_rewards(rewards), _name_environment(environment, tools)
-    if env_names and (both := named_rewards.keys() & {"Environment", "tools"}):
+    named_rewards, env_names = _name_rewards(rewards), _name_environment(environment, tools, agent)
+    reserved = {"run"} if agent else {"Environment", "tools"}
+    if env_names and (both := named_rewards.keys() & reserved):
         raise UserError(f'A reward cannot be called {min(both)}. Rename it: rewards={{"name": f}}.')
     callables = named_rewards | env_names
     path = stage("rewards", partial(_write_callables, callables)) / "callables.py" if callables else None
     overrides = _reward_overrides(named_rewards, path, weights, given_keys)
     if env_names:
         if "env.path" in given_keys:
-            raise UserError(f"Give {'tools' if tools else 'environment'}= or env.path, not both.")
+            argument = "agent" if agent else "tools" if tools else "environment"
+            raise UserError(f"Give {argument}= or env.path, not both.")
         if "env" not in given_keys:
-            overrides["env"] = "tools" if tools else _infer_env_kind(environment)
+            overrides["env"] = "agent" if agent else "tools" if tools else _infer_env_kind(environment)
         overrides["env.path"] = path
     return overrides
 
@@ -115,8 +119,16 @@ def _name_rewards(rewards: Rewards | None) -> dict[str, Reward]:
     return named
 
 
-def _name_environment(environment: Environment | None, tools: Tools | None) -> dict[str, Any]:
-    """Return the environment and the tools under the names that a file at `env.path` gives them."""
+def _name_environment(
+    environment: Environment | None, tools: Tools | None, agent: Agent | None
+) -> dict[str, Any]:
+    """Return the environment, tools or agent under the names that a file at `env.path` gives them."""
+    if agent is not None:
+        if environment or tools:
+            raise UserError("agent= takes no environment= or tools=, since an agent runs its own loop.")
+        if not callable(agent) or inspect.isclass(agent):
+            raise UserError("agent takes a function, as in `def run(base_url, api_key, model, seed)`.")
+        return {"run": agent}
     if environment is not None and not callable(environment):
         raise UserError(
             f"environment takes a class, not a {type(environment).__name__}, because each episode makes its "
@@ -138,7 +150,8 @@ def _infer_env_kind(environment: Any) -> str:
     if not inspect.isclass(environment):
         raise UserError(
             'environment is a function, so say what it returns among the overrides: {"env": "text"} for an '
-            'object with a step method, or {"env": "tools"} for one whose methods are tools.'
+            'object with a step method, or {"env": "tools"} for one whose methods are tools. If it is an '
+            "agent's function, pass it as agent=."
         )
     return "text" if hasattr(environment, "step") else "tools"
 

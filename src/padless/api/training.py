@@ -10,7 +10,7 @@ from typing import Any
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
-from padless.api.callables import Environment, Rewards, Tools, Weights, callable_overrides
+from padless.api.callables import Agent, Environment, Rewards, Tools, Weights, callable_overrides
 from padless.api.child import run_child
 from padless.api.data import data_overrides, stage_nested_datasets
 from padless.api.staging import staging_scope
@@ -63,6 +63,7 @@ def train(
     reward_weights: Weights | None = None,
     environment: Environment | None = None,
     tools: Tools | None = None,
+    agent: Agent | None = None,
     nproc: int | None = None,
 ) -> Result:
     """Run a recipe in a child process, show its output, and return its folder, model and metrics.
@@ -78,6 +79,7 @@ def train(
     environment: a class with `reset`, as a file at `env.path` would define it. With a `step` method it runs
         as `env=text`, and otherwise as `env=tools`, unless the overrides set `env`.
     tools: functions that the model may call, with or without an `environment`.
+    agent: a function that calls the model itself, as the `run` of `env=agent` does.
     nproc: the number of processes, one for each GPU.
 
     A user's mistake raises `UserError`, and any other failure `RunFailed`.
@@ -87,7 +89,7 @@ def train(
     launcher = [] if nproc is None else ["-P", "-m", "padless", "launch", f"--nproc={nproc}"]
     with staging_scope():
         arguments = build_arguments(
-            overrides, dataset, eval_dataset, rewards, reward_weights, environment, tools
+            overrides, dataset, eval_dataset, rewards, reward_weights, environment, tools, agent
         )
         return Result.from_folder(run_child([sys.executable, *launcher, str(script), *arguments]))
 
@@ -100,13 +102,18 @@ def build_arguments(
     reward_weights: Weights | None = None,
     environment: Environment | None = None,
     tools: Tools | None = None,
+    agent: Agent | None = None,
 ) -> list[str]:
     """Write the datasets and code to temporary files, and return the recipe's command-line arguments."""
     arguments = format_overrides(stage_nested_datasets(overrides))
     given_keys = set(map(override_key, arguments))
     if tools and "env=text" in arguments:
         raise UserError("tools= needs env=tools, since a text environment gives the model no tools.")
-    staged = callable_overrides(rewards, reward_weights, environment, tools, given_keys)
+    if environment and not agent and "env=agent" in arguments:
+        environment, agent = None, environment
+    if agent and "env" in given_keys and "env=agent" not in arguments:
+        raise UserError("agent= needs env=agent. Leave `env` out of the overrides.")
+    staged = callable_overrides(rewards, reward_weights, environment, tools, agent, given_keys)
     staged |= data_overrides(dataset, eval_dataset, given_keys)
     return [*arguments, *format_overrides(staged)]
 

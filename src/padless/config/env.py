@@ -116,9 +116,9 @@ class EnvConfig(LocatedSection):
     def check(self) -> None:
         if self.active and not self.path:
             raise UserError(f"env={self.name} needs {self.key('path')}=my_environment.py.")
-        if self.response_template is not None and self.name != "tools":
-            raise UserError(f"{self.key('response_template')} needs env=tools.")
+        if self.response_template is not None and self.name not in ("tools", "agent"):
+            raise UserError(f"{self.key('response_template')} needs env=tools or env=agent.")
         if not self.active:
             for name in (spec.name for spec in fields(self)):
                 if getattr(self, name) != getattr(EnvConfig, name):
-                    raise UserError(f"{self.key(name)} needs env=text, env=tools or env=agent.")
+                    raise UserError(f"{self.key(name)} needs env=text or env=tools, or env=agent.")

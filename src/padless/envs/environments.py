@@ -24,6 +24,7 @@ from padless.errors import UserError
 from padless.worker.client import CallFailed, CallTimedOut, Worker, WorkerEnded
 from padless.worker.protocol import (
     NO_ARGUMENTS,
+    NO_URL,
     CallArguments,
     CallKind,
     EnvInterface,
@@ -43,7 +44,7 @@ _NUMBER = re.compile(r"[+-]?\d+|(?P<float>[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?|nan
 # the two would change the seeds that `reset` gets from some existing datasets.
 _EMPTY_CELL_WORDS = ("null", "none", "na", "n/a", "\\n")
 AGENT_ARGUMENTS = ("base_url", "api_key", "model")  # a column of such a name is passed as data_<name>
-CLIENT_HINT = "Give the agent's client run()'s arguments: OpenAI(base_url=base_url, api_key=api_key)."
+CLIENT_HINT = "Pass run()'s arguments to the client: OpenAI(base_url=base_url, api_key=api_key)."
 OBSERVATION_ROLES = ("user", "tool", "system")
 FLOAT32_LIMIT = math.ldexp(1, 128)
 # Hints for a `step` that returns gym's 4-tuple or 5-tuple, keyed by the tuple's length.
@@ -84,6 +85,7 @@ class EpisodeFailed(EnvironmentFailed):
     """An agent or environment raised or timed out in one episode, which `env.max_failed` may leave out."""
 
     messages: Messages | None = None  # the conversation so far, for the log
+    handle: int | None = None  # of the environment object, which is still to be closed
 
 
 class Environments:
@@ -166,7 +168,8 @@ class Environments:
 
     def no_call_error(self) -> EpisodeFailed:
         """Return the error for an agent that returned without having called the model."""
-        return EpisodeFailed(f"{self._label('run')} returned without calling the model. {CLIENT_HINT}")
+        problem = "returned without calling the model, so there is nothing to train on"
+        return EpisodeFailed(f"{self._label('run')} {problem}. {CLIENT_HINT}")
 
     def step(self, handle: int, reply: Reply) -> Future[EnvResult]:
         """Pass the reply to `step` under `env=text`, or run the reply's tool calls under `env=tools`."""
@@ -219,7 +222,12 @@ class Environments:
     def _run_agent(self, handle: int, example: Example, seed: int, endpoint: dict[str, str]) -> Coroutine:
         request = ("run_agent", handle, self._start_arguments(example, seed, endpoint), self.cfg.timeout)
         [future] = self.worker.submit(request, "run", self.cfg.timeout)
-        (reward, extra), seconds = yield from self._wait(future, "run", _parse_agent_result)
+        try:
+            (reward, extra), seconds = yield from self._wait(future, "run", _parse_agent_result)
+        except EpisodeFailed as error:
+            if isinstance(error.__cause__, CallFailed) and NO_URL in error.__cause__.info.trace:
+                error.args = (f"{error}\nA client had no base_url, so padless blocked it. {CLIENT_HINT}",)
+            raise
         return EnvResult(reward=reward, done=True, seconds=seconds, extra=extra)
 
     def _start_arguments(self, example: Example, seed: int, endpoint: dict[str, str]) -> CallArguments:
@@ -321,9 +329,16 @@ class Environments:
         permit = self._call_slots.acquire()
         yield permit
         request = ("call_instance", handle, name, arguments, kind)
-        [future] = self.worker.submit(request, name, self.cfg.timeout, wait_for_interrupt=bool(tool))
+        goes_on = bool(
+            tool or self.cfg.max_failed
+        )  # after a timeout, the object must be free for a next call
+        [future] = self.worker.submit(request, name, self.cfg.timeout, wait_for_interrupt=goes_on)
         future.add_done_callback(lambda _: self._call_slots.release(permit))
-        return (yield from self._wait(future, name, parse, is_tool=bool(tool)))
+        try:
+            return (yield from self._wait(future, name, parse, is_tool=bool(tool)))
+        except EpisodeFailed as error:
+            error.handle = handle
+            raise
 
     def _wait(
         self, future: Future[Any], name: str, parse: Callable[[Any], Any], is_tool: bool = False

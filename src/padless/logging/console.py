@@ -26,6 +26,7 @@ PROGRESS_ITEMS = {
 # The progress line shows these metrics only if they are above 0.
 PROBLEM_ITEMS = {
     "rollout/unscored": "samples with no reward {:.0%}",
+    "rollout/failed": "failed episodes {:.0%}",
     "rollout/dropped": "prompts too long {:.0%}",
 }
 
@@ -149,6 +150,6 @@ def _is_main_result(key: str, value: float) -> bool:
     match = re.fullmatch(r"eval/(?:([^/]+)/)?([^/]+)", key)
     if not match or (match[1] and not is_source_name(match[1])):
         return False
-    if match[2] in ("unscored", "dropped"):
+    if match[2] in ("unscored", "dropped", "failed"):
         return bool(value)
     return bool(re.fullmatch(r"reward|loss|accuracy|margin|pass@\d+", match[2]))

@@ -50,7 +50,8 @@ def unscored_tenths(key: str, metrics: Mapping[str, float]) -> int:
     if not name.startswith(("reward", "pass@")):
         return 0
     share = 1 if metrics.get(f"{section}/cut_off") == 1 else metrics.get(f"{section}/unscored", 0)
-    return int(10 * share + 1e-6)
+    failed = metrics.get(f"{section}/failed", 0)  # `share` is of the episodes that did not fail
+    return int(10 * (failed + (1 - failed) * share) + 1e-6)
 
 
 def best_step(history: History, key: str) -> Mapping[str, float] | None:

@@ -51,6 +51,8 @@ SECTIONS = {
         "eval/out_of_room": "Held-out share that ran out of context",
         "rollout/dropped": "Share dropped for too long a prompt",
         "eval/dropped": "Held-out share dropped for too long a prompt",
+        "rollout/failed": "Share whose agent or environment failed",
+        "eval/failed": "Held-out share whose agent or environment failed",
     },
     "Held-out completions": {
         "eval/entropy": "Held-out entropy",
@@ -96,7 +98,7 @@ SECTION_BY_PREFIX = {
 }
 # The last part of the name of each metric that is a fraction, and is shown as a percentage.
 SHARES = {"accuracy", "share", "truncated", "cut_off", "out_of_turns", "out_of_room", "equal_groups"}
-SHARES |= {"clip_fraction", "ratio", "global_ratio", "unscored", "dropped"}
+SHARES |= {"clip_fraction", "ratio", "global_ratio", "unscored", "dropped", "failed"}
 
 
 def group_by_section(keys: Iterable[str]) -> dict[str, list[str]]:

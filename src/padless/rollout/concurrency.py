@@ -7,7 +7,7 @@ many episodes as the limit allows, and the reward functions get their environmen
 """
 
 import asyncio
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import cached_property
@@ -17,10 +17,11 @@ from typing import Any
 from padless.batch import Episode
 from padless.engines.background import gather_or_cancel
 from padless.engines.interface import Engine, Request, SampleFn
-from padless.envs.environments import EnvironmentFailed
+from padless.envs.environments import EnvironmentFailed, EpisodeFailed
 from padless.envs.semaphore import Permit
 from padless.errors import UserError
 from padless.rollout.episode import EnvSpec, EpisodeCoroutine
+from padless.rollout.failures import failed_episode
 from padless.rollout.scoring import RewardFailed
 
 POLL_SECONDS = 0.1  # between checks for a stop signal while all episodes wait for their environments
@@ -152,14 +153,30 @@ class _Cohort:
         self._episodes[index] = episode = yield from coroutine
         if len(self._episodes) == self._size:
             members = [self._episodes[number] for number in range(self._size)]
-            to_score = [
-                member.completion for member in members if member.completion and member.end != "dropped"
-            ]
+            to_score = [member.completion for member in members if member.completion and not member.is_void]
             if self._env.score_instances and to_score:
                 yield self._env.score_instances(to_score)
-            handles = [member.completion.environment for member in members if member.completion]
-            yield self._env.environments.release([h for h in handles if h is not None], self._permit)
+            yield from self._close(members)
         return episode
+
+    def _close(self, members: list[Episode]) -> Generator[Future[Any], Any, None]:
+        """Close the episodes' environments, and free their slots. An episode fails if its `close` does."""
+        environments = self._env.environments
+        closing = [
+            (member, completion, environments.release([completion.environment]))
+            for member in members
+            if (completion := member.completion) and completion.environment is not None
+        ]
+        for member, completion, closed in closing:
+            try:
+                yield closed
+            except EpisodeFailed as error:
+                if not environments.cfg.max_failed:
+                    raise
+                if member.end != "failed":  # in place, since the episode's coroutine may have returned it
+                    error.messages = completion.messages
+                    vars(member).update(vars(failed_episode(completion.example, error)))
+        yield environments.release([], self._permit)
 
     @cached_property
     def _permit(self) -> Permit:

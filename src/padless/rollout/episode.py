@@ -11,7 +11,7 @@ from padless.batch import Completion, End, Episode, Example, Tokens, Turn, merge
 from padless.chat.transcript import TranscriptFactory
 from padless.config import RolloutConfig
 from padless.engines.interface import Detokenizer, Request, SamplingFilter, derive_seed
-from padless.envs.environments import Environments, EnvResult
+from padless.envs.environments import Environments, EnvResult, EpisodeFailed
 from padless.rollout.missing_scores import EARLY_ENDS, forfeit
 
 # A generator that runs one episode. It yields what it waits for (a request to sample, or a future from the
@@ -83,7 +83,11 @@ def run_episode(
             if not request.ended:
                 end = "cut_off" if limit == cfg.max_new_tokens else "out_of_room"
                 break
-            result = yield env.environments.step(handle, reply)
+            try:
+                result = yield env.environments.step(handle, reply)
+            except EpisodeFailed as error:
+                error.messages = transcript.messages  # so that the log shows the reply that caused it
+                raise
             results.append(result)
             if result.messages:
                 transcript.add_observation(result.messages)

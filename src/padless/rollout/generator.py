@@ -24,10 +24,12 @@ from padless.engines.interface import (
     Workload,
     derive_seed,
 )
+from padless.envs.environments import EpisodeFailed
 from padless.errors import UserError
 from padless.parallel.ranks import Ranks
 from padless.rollout.concurrency import manage_instances, run_episodes, run_episodes_async
 from padless.rollout.episode import EnvSpec, EpisodeCoroutine, SamplingSettings, run_episode
+from padless.rollout.failures import failed_episode
 from padless.rollout.rollout import Rollout
 
 ENDS = get_args(End)
@@ -136,8 +138,8 @@ class RolloutGenerator:
             env_seed = derive_seed(*group_key) % 2**31
             group_ranks = episode_ranks[number * group_size : (number + 1) * group_size]
             group = {
-                f"episode {sample} of {name}": self._report_end(
-                    run_episode(example, env, settings, derive_seed(*group_key, sample), env_seed)
+                f"episode {sample} of {name}": self._run_to_end(
+                    run_episode(example, env, settings, derive_seed(*group_key, sample), env_seed), example
                 )
                 for sample, rank in enumerate(group_ranks, first_sample)
                 if rank == self.ranks.rank
@@ -145,8 +147,15 @@ class RolloutGenerator:
             groups.append((env, group))
         return manage_instances(groups)
 
-    def _report_end(self, coroutine: EpisodeCoroutine) -> EpisodeCoroutine:
-        episode = yield from coroutine
+    def _run_to_end(self, coroutine: EpisodeCoroutine, example: Example) -> EpisodeCoroutine:
+        """Run an episode, and report its end. If it fails, `env.max_failed=0` stops the run at once."""
+        try:
+            episode = yield from coroutine
+        except EpisodeFailed as error:
+            env = self._env_spec(example)
+            if not (env and env.environments.cfg.max_failed):
+                raise
+            episode = failed_episode(example, error)
         self.on_episode_end()
         return episode
 

@@ -3,6 +3,7 @@
 unscored     No reward scored the episode. It counts in no mean, baseline or loss, nor in a denominator.
 dropped      The prompt leaves no room for a reply. The episode is never run, so it is unscored too.
              `data.max_dropped` limits the share of such prompts, as it limits a file's overlong rows.
+failed       The agent or the environment raised or timed out. It is unscored too: see `failures.py`.
 ended early  A reply was cut off, or the context filled up, with turns left. Leaving the episode out would
              let the model escape penalties, so it forfeits: the environment gets `FORFEITED_REPLY` for each
              remaining turn, and the episode gets the lowest reward of any episode in its batch.
@@ -33,7 +34,8 @@ def drop_missing(totals: list[float]) -> list[float]:
 
 def nothing_scored(metrics: dict[str, float], section: str) -> bool:
     """Return whether the metrics under `section` (such as `rollout` or `eval`) show no scored episode."""
-    return 1 in (metrics.get(f"{section}/unscored"), metrics.get(f"{section}/dropped"))
+    void = metrics.get(f"{section}/dropped", 0) + metrics.get(f"{section}/failed", 0)
+    return metrics.get(f"{section}/unscored") == 1 or math.isclose(void, 1)
 
 
 def forfeit(
@@ -48,11 +50,12 @@ def forfeit(
         try:
             result = yield environments.step(handle, FORFEITED_REPLY)
         except EnvironmentFailed as error:
-            raise EnvironmentFailed(
+            error.args = (
                 f"{error}\nThe episode had hit a token limit, so padless sent the placeholder reply "
                 f"{FORFEITED_REPLY.text!r} for its remaining turns. Make the environment's step accept a "
-                "reply that is not a valid move, or set rollout.forfeit=false."
-            ) from error
+                "reply that is not a valid move, or set rollout.forfeit=false.",
+            )
+            raise
         results.append(replace(result, messages=[]))
         if result.done:
             break

@@ -30,6 +30,7 @@ PER_SOURCE_METRICS = {
     "equal_groups": "rollout/equal_groups",
     "unscored": "rollout/unscored",
     "dropped": "rollout/dropped",
+    "failed": "rollout/failed",
 }
 
 
@@ -80,7 +81,7 @@ def score_rollout(
         for episode in group
     ]
     completions = _local_completions(episodes, scoring_ranks, ranks)
-    to_score = {n: completion for n, completion in completions.items() if episodes[n].end != "dropped"}
+    to_score = {n: completion for n, completion in completions.items() if not episodes[n].is_void}
     try:
         scores, failure = rewards(list(to_score.values()), ranks.wants_to_stop, steps_done), None
     except UserError as error:
@@ -176,6 +177,8 @@ def _build_sample(episode: Episode, completion: Completion, score: Score, total:
     }
     if episode.versions:
         sample["versions"] = episode.versions
+    if completion.error:
+        sample["error"] = completion.error
     if score.extra:
         sample["extra"] = score.extra
     if completion.messages is not None:
@@ -201,7 +204,7 @@ def _training_metrics(
     if has_reward:
         metrics["reward/mean"] = _mean(drop_missing(totals))
     if has_environment:
-        metrics["time/environment"] = _mean([episode.seconds for episode in rollout.episodes])
+        metrics["time/environment"] = _mean([e.seconds for e in rollout.episodes if e.end != "failed"])
     if versions := [version for episode in rollout.episodes for version in episode.versions]:
         metrics["rollout/staleness"] = _mean([steps_done - version for version in versions])
     metrics |= {f"reward/{name}": mean for name, mean in parts.items()}
@@ -233,9 +236,9 @@ def _episode_metrics(
 ) -> dict[str, Mean]:
     """Return the episode metrics that both training and evaluation log, such as length and entropy.
 
-    Episodes that were dropped because their prompt was too long count only in the `dropped` metric.
+    Episodes that failed, or whose prompt was too long, count only in the `failed` or `dropped` metric.
     """
-    total_by_episode = {e: total for e, total in zip(rollout.episodes, totals) if e.end != "dropped"}
+    total_by_episode = {e: total for e, total in zip(rollout.episodes, totals) if not e.is_void}
     episodes = list(total_by_episode)
     length = _mean([len(episode.logprobs) for episode in episodes])
     metrics = {"length": length, "truncated": _mean([episode.truncated for episode in episodes])}
@@ -245,7 +248,8 @@ def _episode_metrics(
     if not isnan(entropy):
         metrics["entropy"] = Mean(entropy, length.total)
     if has_environment:
-        metrics["dropped"] = _mean([episode.end == "dropped" for episode in rollout.episodes])
+        for end in ("dropped", "failed"):
+            metrics[end] = _mean([episode.end == end for episode in rollout.episodes])
         metrics["turns"] = _mean([len(episode.turn_lengths) for episode in episodes])
         for end in ("cut_off", "out_of_turns", "out_of_room"):
             metrics[end] = _mean([episode.end == end for episode in episodes])

@@ -50,12 +50,13 @@ MAX_TOKENS = 2**22  # a batch of longer replies has fewer samples, because all r
 ANSWER_REWARDS = {"f1", "exact", "math"}  # their 0 means a wrong answer; other rewards have no known scale
 # Why a sample cannot be chosen. A row without a line is counted under the last reason that a sample reached.
 TOO_LONG = "the environment's prompt is too long (data.max_length)"
+FAILED = "the agent or the environment failed in every sample"
 CUT_OFF = "no sample is finished: all are empty or cut off (rollout.max_new_tokens)"
 UNGRADED = "the reward graded no finished sample"
 WRONG = "no finished sample has a reward above 0 (min_reward=0 keeps them)"
 BELOW_MINIMUM = "no finished sample reaches min_reward"
 NOT_CHOSEN = "the recipe chose no sample"
-REASONS = (TOO_LONG, CUT_OFF, UNGRADED, WRONG, BELOW_MINIMUM, NOT_CHOSEN)
+REASONS = (TOO_LONG, FAILED, CUT_OFF, UNGRADED, WRONG, BELOW_MINIMUM, NOT_CHOSEN)
 
 
 class OutputComplete(Exception):
@@ -203,8 +204,9 @@ class SampleWriter:
             entry, dataset = rollouts.rewards_and_envs[example.source], job.data.sources[example.source]
             candidates, reasons = [], []
             for number, (episode, sample) in enumerate(zip(group, remaining)):
-                if episode.end == "dropped":
-                    reasons.append(TOO_LONG)
+                counts.update(episodes=1, failed=episode.end == "failed")
+                if episode.is_void:
+                    reasons.append(FAILED if episode.end == "failed" else TOO_LONG)
                     continue
                 sample = sample | {"sample": number}
                 row = build_generated_row(sample, episode, example, dataset, entry.source.data, job.chat)
@@ -262,9 +264,9 @@ class SampleWriter:
         metrics = _summarise_counts(saved.counts)
         if "reward/mean" in metrics:
             items.append(f"reward {metrics['reward/mean']:.3f}")
-        for name, words in (("rollout/cut_off", "cut off"), ("rollout/unscored", "ungraded")):
-            if metrics.get(name):
-                items.append(f"{metrics[name]:.0%} {words}")
+        for name, words in {"cut_off": "cut off", "unscored": "ungraded", "failed": "failed"}.items():
+            if share := metrics.get(f"rollout/{name}"):
+                items.append(f"{share:.0%} {words}")
         if saved.rows > first:  # before a whole batch has ended, the estimate is far too high
             seconds = (time.monotonic() - started) * (num_rows - done) / (done - first)
             items.append(f"{timedelta(seconds=round(seconds))} left")
@@ -282,6 +284,8 @@ class SampleWriter:
             items.append(f"mean reward {metrics['reward/mean']:.3f}")
         say(f"Generated {', '.join(items)}.")
 
+        if counts["failed"]:
+            say(f"Left out {_count(counts['failed'], 'episode')} in which the agent or environment failed.")
         left_out = Counter[str]()
         for dataset in job.data.sources.values():
             left_out.update({f" {reason}": count for reason, count, _ in dataset.metadata["dropped"]})
@@ -321,6 +325,8 @@ def _summarise_counts(counts: Counter[str]) -> dict[str, float]:
         "rollout/cut_off": ("cut_off", "samples"),
         "rollout/unscored": ("ungraded", "samples"),
     }
+    if counts["failed"]:
+        fractions["rollout/failed"] = "failed", "episodes"
     return {name: counts[total] / counts[n] for name, (total, n) in fractions.items() if counts[n]}
 
 

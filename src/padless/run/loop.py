@@ -258,6 +258,7 @@ class TrainingLoop:
             learner.optimizer.lr = learner.optimizer.cfg.lr * self.state.lr_multiplier(self.job, number)
             learner.updates = 0
         self._rollouts.sample_counts.clear()
+        self._rollouts.failure_streaks = dict(self.state.failure_streaks)
         self._current_step = step = Step(self.job, number, self.state.batches_drawn, self.ranks)
         self._engine_timers = self._read_engine_timers()
         if vllm := self.models.vllm:
@@ -299,6 +300,7 @@ class TrainingLoop:
         self._current_step, state = None, self.state
         performance = self._performance_metrics(step)
         state.advance(self.job, step.batches_drawn)
+        state.failure_streaks = dict(self._rollouts.failure_streaks)
         self.logger.console.set_total_steps(self.last_step)
         state.metrics = step.metrics() | performance
         is_last = ends_run or step.number == self.last_step

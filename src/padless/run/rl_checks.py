@@ -56,6 +56,8 @@ def _explain_no_signal(metrics: dict[str, float], cfg: RunConfig) -> str:
     """Name the likeliest reason why the last step's rewards were equal or missing, and the remedy."""
     if (share := metrics.get("rollout/dropped", 0)) > 0.5:
         return f"In the last step, {share:.0%} of the prompts were too long to use: raise data.max_length."
+    if (share := metrics.get("rollout/failed", 0)) > 0.5:
+        return f"In the last step, {share:.0%} of the episodes failed: see `error` in samples.jsonl."
     if (share := metrics.get("rollout/unscored", 0)) > 0.5:
         return (
             f"In the last step, {share:.0%} of the samples had no score: every reward returned None, "
@@ -77,6 +79,8 @@ def _explain_no_signal(metrics: dict[str, float], cfg: RunConfig) -> str:
             f"In the last step, {share:.0%} of the completions were cut off: "
             f"raise rollout.max_new_tokens from {cfg.rollout.max_new_tokens}."
         )
+    if "reward/mean" not in metrics:
+        return "In the last step, each episode failed, was too long or had no score: see samples.jsonl."
     return (
         f"In the last step, each prompt's samples had equal rewards (mean {metrics['reward/mean']:.3g}). "
         "The task may be too hard or too easy, or the reward may not read the answers: see samples.jsonl."

@@ -17,6 +17,7 @@ import numpy as np
 from torch import Tensor
 
 from padless.batch import Batch, Sequence
+from padless.config.sources import errors_in_source
 from padless.engines.interface import SamplingFilter
 from padless.errors import UserError
 from padless.learner import Learner
@@ -24,6 +25,7 @@ from padless.logging.logger import Logger
 from padless.model.identity import base_identity, identify_model
 from padless.rollout import Rollout
 from padless.rollout.episode import EnvSpec
+from padless.rollout.failures import MIN_EPISODES_TO_STOP, FailureLimit
 from padless.rollout.generator import RolloutGenerator
 from padless.rollout.scoring import ScoredRollout, merge_sources
 from padless.run.invocation import Invocation
@@ -49,6 +51,10 @@ class RolloutManager:
         self._has_default_limit = "rollout.max_new_tokens" in unset_keys
         # How many samples each (seed, example) has had in this step, so that a repeated call gives new ones.
         self.sample_counts: Counter[tuple[int | str, ...]] = Counter()
+        self._failure_limits = {
+            name: FailureLimit(each.source.env) for name, each in rewards_and_envs.items()
+        }
+        self.failure_streaks: dict[str, int] = {}  # `TrainState.failure_streaks`, with the current step's
         self._prefetched: dict[int, Callable[[], Rollout]] = {}  # by batch index: a call that waits for it
 
     @cached_property
@@ -115,6 +121,7 @@ class RolloutManager:
                 "`source`."
             )
         job, cfg = self.job, self.cfg
+        self._check_failures(rollout, held_out)
         has_default_limit = self._has_default_limit and not (held_out and cfg.eval.max_new_tokens)
         if has_default_limit and not steps_done and job.spec.needs_reward:
             require_room_to_reason(rollout, job.chat, cfg.rollout.max_new_tokens, self._models.ranks)
@@ -143,6 +150,21 @@ class RolloutManager:
         """Raise if an environment's tool keeps failing. All ranks call it after each step."""
         for entry in self.rewards_and_envs.values():
             entry.check_tools(is_only_step)
+
+    def _check_failures(self, rollout: Rollout, held_out: bool) -> None:
+        """Raise if too many of a dataset's episodes have failed. Each evaluation is judged by itself."""
+        streaks = {} if held_out else self.failure_streaks
+        full_batch = len(rollout.episodes) if held_out else self.cfg.train.batch_size * len(rollout.groups[0])
+        for name, part in rollout.by_source().items():
+            with errors_in_source(self.rewards_and_envs[name].source):
+                streak = self._failure_limits[name].check(
+                    part.episodes,
+                    self._models.ranks,
+                    streaks.pop(name, 0),
+                    min(MIN_EPISODES_TO_STOP, full_batch),
+                )
+            if streak:
+                streaks[name] = streak
 
     def _env_specs(self, max_length: int) -> dict[str, EnvSpec | None]:
         return {

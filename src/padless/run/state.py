@@ -22,6 +22,8 @@ class TrainState:
     initial_state: dict[str, str] = field(default_factory=dict)  # a hash of each first value in `run.state`
     remembered: dict[str, dict[str, list[float]]] = field(default_factory=dict)  # for `Run.remembered`
     had_signal: bool = False  # in RL: some step has had rewards that the policy could learn from
+    # By dataset: the number of episodes in its latest batches in a row that exceeded `env.max_failed`.
+    failure_streaks: dict[str, int] = field(default_factory=dict)
     # A correction to the step count that `train.epochs` gives. It is positive for a run that starts from
     # another run's checkpoint on new data, and negative once dynamic sampling has used up extra batches.
     extra_steps: int = 0

@@ -52,12 +52,12 @@ def describe_agent(module: ModuleType) -> EnvInterface:
     if inspect.isgeneratorfunction(run) or inspect.isasyncgenfunction(run):
         raise InvalidEnvironment("must have run() return its reward, not yield it")
     signature = inspect.signature(run)
-    if not any(parameter.kind == parameter.VAR_KEYWORD for parameter in signature.parameters.values()):
-        if missing := [f"`{name}`" for name in ("base_url", "api_key") if name not in signature.parameters]:
-            raise InvalidEnvironment(
-                f"must have run() take {' and '.join(missing)}, or the agent cannot reach the model in "
-                "training. Pass both to its client, as in OpenAI(base_url=base_url, api_key=api_key)"
-            )
+    missing = [f"`{name}`" for name in ("base_url", "api_key") if name not in signature.parameters]
+    if missing and not any(each.kind == each.VAR_KEYWORD for each in signature.parameters.values()):
+        raise InvalidEnvironment(
+            f"must have run() take {' and '.join(missing)}, or the agent cannot reach the model in "
+            "training. Pass both to its client, as in OpenAI(base_url=base_url, api_key=api_key)"
+        )
     return EnvInterface(None, describe_parameters(signature), False, [])
 
 
@@ -68,6 +68,7 @@ class _AgentRun:
     call_id: int
     handle: int
     timeout: float
+    api_key: str
     processes: EpisodeProcesses = field(default_factory=EpisodeProcesses)
     interrupter: CallInterrupter = field(default_factory=CallInterrupter)
     generator: random.Random | None = None  # set when the agent calls `random.seed`
@@ -112,7 +113,9 @@ class AgentRunner:
 
     def start(self, call_id: int, handle: int, arguments: CallArguments, timeout: float | None) -> None:
         """Start the agent function for the episode with the id `handle`, without waiting for it."""
-        self._runs[handle] = run = _AgentRun(call_id, handle, timeout or math.inf)
+        self._runs[handle] = run = _AgentRun(
+            call_id, handle, timeout or math.inf, arguments.arguments["api_key"]
+        )
         self._unreported.add(run)
         context = Context()
         context.run(CURRENT_EPISODE.set, run)
@@ -178,7 +181,9 @@ class AgentRunner:
         if run.interrupter.interrupted:
             event, content = "stopped", None
         elif event == "returned":
-            content = content, run.seconds
+            content = _hide(run.api_key, content), run.seconds
+        else:
+            content = content._make(_hide(run.api_key, list(content)))
 
         def report() -> None:
             run.processes.end()
@@ -237,3 +242,12 @@ class AgentRunner:
         blocker, self._blocker = self._blocker, None
         if blocker and blocker is asyncio.current_task(self._loop):
             raise Interrupted
+
+
+def _hide(secret: str, value: Any) -> Any:
+    """Replace `secret` in a nested value's strings. An error that quotes a command line may have the key."""
+    if isinstance(value, dict):
+        return {key: _hide(secret, item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_hide(secret, item) for item in value]
+    return value.replace(secret, "***") if isinstance(value, str) else value

@@ -103,11 +103,13 @@ class WorkerServer:
         def load() -> Any:
             # Import late: only an agent needs asyncio and psutil.
             from padless.worker.agents import AgentRunner, describe_agent
+            from padless.worker.client_guard import guard_clients
             from padless.worker.processes import track_processes
 
             install_episode_generators()
             track_processes()
-            module = self._import(path)
+            with guard_clients():
+                module = self._import(path)
             try:
                 interface = describe_agent(module)
             except InvalidEnvironment as error:
