@@ -29,6 +29,8 @@ Kind = Literal["replies", "pairs", "labelled", "prompts"]
 # "failed" that the agent or the environment raised or timed out.
 End = Literal["done", "cut_off", "out_of_turns", "out_of_room", "dropped", "failed"]
 
+EARLY_ENDS = ("cut_off", "out_of_room")  # not "out_of_turns": such an episode has had all its turns
+
 
 @dataclass(frozen=True, eq=False)
 class Sequence:
@@ -135,6 +137,9 @@ class Completion:
         reward_extra: The values that an agent returned beside its `score`, to be logged.
         error: If the episode failed, the reason.
         early_scores: By reward name, the scores that were computed before that object was closed.
+        calls: With `env=agent`, a log record of each turn: its new messages, its reply, and as `parent` the
+            index of the turn whose conversation it continues. `messages` is the last turn's conversation.
+        tools: With `env=agent`, the tool schemas of the last turn.
     """
 
     example: Example
@@ -149,6 +154,8 @@ class Completion:
     early_scores: dict[str, Any] = field(default_factory=dict)
     reward_extra: dict[str, Any] = field(default_factory=dict)
     error: str | None = None
+    calls: tuple[dict[str, Any], ...] = ()
+    tools: list[dict[str, Any]] | None = None
 
     @property
     def after_prompt(self) -> Messages:
@@ -183,6 +190,8 @@ class Episode:
         example: The example that the prompt came from.
         unscored: Set by `run.reward` if no reward gave the episode a score.
         turn_rewards: With an environment, the reward that it gave for each turn.
+        forfeits: Whether `rollout.forfeit` gives the episode the lowest reward. By default it does if the
+            episode hit a token limit.
     """
 
     sequences: tuple[Sequence, ...]
@@ -200,6 +209,11 @@ class Episode:
     unscored: bool = False
     turn_rewards: tuple[float, ...] = ()
     example: Example | None = None
+    forfeits: bool | None = None
+
+    def __post_init__(self) -> None:
+        if self.forfeits is None:
+            self.forfeits = self.end in EARLY_ENDS
 
     @property
     def is_void(self) -> bool:

@@ -1,5 +1,6 @@
 """Parse a sampled reply into reasoning, text and tool calls, and build the chat message for it."""
 
+import copy
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -34,7 +35,7 @@ _PROPERTIES = {
     "text": {"type": "string", "description": "What for"},
 }
 _PARAMETERS = {"type": "object", "properties": _PROPERTIES, "required": list(_PROPERTIES)}
-_TOOLS = [
+PROBE_TOOLS = [
     {"type": "function", "function": {"name": _CALL.name, "description": "Looks", "parameters": _PARAMETERS}}
 ]
 _TOOL_MESSAGE = {"role": "tool", "name": _CALL.name, "tool_call_id": _CALL.id, "content": _PROBE_RESULT}
@@ -43,7 +44,7 @@ _TOOL_MESSAGE = {"role": "tool", "name": _CALL.name, "tool_call_id": _CALL.id, "
 _AWKWARD_ARGUMENTS = (" a ", "a\nb", "a\\b", "it's", 'a "b"', "a(b), c(d)", "2")
 _AWKWARD_ANSWER = "So, f(x)\ng(y)"
 _USE_TOOL_TEMPLATE = (
-    "env=tools needs a template that supports tools: set data.chat_template=chatml_tools for a ChatML model "
+    "Use a template that supports tools: set data.chat_template=chatml_tools for a ChatML model "
     "such as SmolLM2, or give the path of a Jinja file."
 )
 
@@ -76,7 +77,7 @@ class ReplyParser:
         self.tokenizer = chat.tokenizer
         self.tags = chat.reasoning_tags  # None if the response template reads the reasoning itself
         self.answer_wrapper = ("", "")  # what the chat template writes around an answer, as <|END_RESPONSE|>
-        self._call_format = None
+        self._template, self._call_format = template, None
         self._text_template = None  # the response template without its tool calls
         self._prefill = ""
         self._delimited_fields: list[Any] = []  # the response template's fields that have an opening tag
@@ -98,6 +99,13 @@ class ReplyParser:
         self._text_template = load_response_template(template | {"fields": text_fields or {"content": {}}})
         if text_fields.keys() & set(REASONING_FIELDS):
             self.tags = None
+
+    def with_tools(self, tools: list[Any]) -> "ReplyParser":
+        """Return a copy of this parser of tool calls that reads arguments by the schemas of other tools."""
+        assert self._template
+        parser = copy.copy(self)
+        parser._call_format = ToolCallFormat(self.tokenizer, self._template, tools)
+        return parser
 
     def find_prefill(self, prompt: str) -> str:
         """Return the opening tag, such as `<think>`, with which the prompt has begun the reply, or "".
@@ -205,7 +213,7 @@ class ReplyFormat:
 
     def __init__(self, chat: ChatTokenizer, has_tools: bool) -> None:
         self.chat = chat
-        self._tools = _TOOLS if has_tools else None
+        self._tools = PROBE_TOOLS if has_tools else None
         self._checked_roles = {"user", "assistant"}
         self.reasoning_field = self._find_reasoning_field()
         self._arguments_type: type = dict

@@ -8,8 +8,9 @@ next prompt is whatever it renders. Either way, only new text is tokenised.
 import json
 from bisect import bisect_left
 from collections import OrderedDict
-from copy import deepcopy
+from copy import copy, deepcopy
 from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +19,15 @@ from padless.batch import Example, Messages, Reply, Tokens, ToolCall
 from padless.chat.fields import format_ignore_override
 from padless.chat.loss_mask import LossMaskSplitter, adapt_arguments
 from padless.chat.messages import Dialogue, Message, is_blank, one_turn, to_messages
-from padless.chat.reply_format import PROBE_ARGUMENT, PROBE_REASONING, PROBE_TEXT, ReplyFormat
+from padless.chat.reply_format import (
+    PROBE_ARGUMENT,
+    PROBE_REASONING,
+    PROBE_TEXT,
+    PROBE_TOOLS,
+    ParsedReply,
+    ReplyFormat,
+    ReplyParser,
+)
 from padless.chat.special_tokens import SpecialTokenEscaper, compile_any, has_placeholder
 from padless.chat.tokenizer import ChatTokenizer
 from padless.chat.tool_calls import ONE_CALL, ParsedCall
@@ -27,6 +36,7 @@ from padless.errors import UserError
 
 UNKNOWN_TOOL = "unknown"  # the name given to a call whose name cannot be parsed
 _MAX_CACHED_STARTS = 256  # enough for all the groups whose environments may be resetting at one time
+_MAX_CACHED_TURNS = 2048
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +67,8 @@ class PromptEncoder:
         control_tokens.update(chat.escaper.placeholders)
         self.escaper = SpecialTokenEscaper(control_tokens, chat.escaper.backend)
         self._turn_delimiters = compile_any(chat.escaper.placeholders)
+        # Turns recur: a system prompt in every episode, and the later turns of a history that was rewritten.
+        self._encode_one = lru_cache(_MAX_CACHED_TURNS)(self._tokenise)
 
     def escape_turn_tokens(self, value: Any) -> Any:
         """Keep turn delimiters such as `<|im_end|>` in `value` as plain text, but not `<tool_call>`."""
@@ -84,10 +96,10 @@ class PromptEncoder:
         for turn, ids in zip(turns, encoded):
             num_chars, num_tokens = num_chars + len(turn), num_tokens + len(ids)
             boundaries.append((num_chars, num_tokens))
-        tokens = np.concatenate([partial.ids, *(np.array(ids, np.int32) for ids in encoded)])
+        tokens = np.concatenate([partial.ids, *encoded])
         return EncodedPrompt(partial.text, tokens, (*partial.boundaries, *boundaries))
 
-    def _encode_turns(self, turns: list[str], preceding_ids: Tokens) -> list[list[int]]:
+    def _encode_turns(self, turns: list[str], preceding_ids: Tokens) -> list[Tokens]:
         if not (turns and len(preceding_ids)):
             return list(map(self._encode_one, turns))
         # SentencePiece adds a space at the start of a text. To avoid that, prepend a token and strip its id.
@@ -95,9 +107,10 @@ class PromptEncoder:
         lead_ids, first, *others = map(self._encode_one, [lead, lead + turns[0], *turns[1:]])
         return [first[len(lead_ids) :], *others]
 
-    def _encode_one(self, text: str) -> list[int]:
+    def _tokenise(self, text: str) -> Tokens:
         text = text.encode(errors="replace").decode()  # a tool's output may hold a lone surrogate
-        return self.escaper.encode(text) if has_placeholder(text) else self.chat.encode([text])[0]
+        ids = self.escaper.encode(text) if has_placeholder(text) else self.chat.encode([text])[0]
+        return np.array(ids, np.int32)
 
 
 @dataclass(frozen=True)
@@ -151,36 +164,49 @@ class Transcript:
 
     def add_reply(self, ids: list[int], ended: bool) -> Reply:
         """Add and parse a reply's sampled ids, with any stop token. `ended` is false if it was cut off."""
-        self.prompt()
-        chat = self._chat
-        terminator = chat.decode(ids[-1:]) if ended and ids and ids[-1] in chat.stop_ids else ""
-        text = chat.decode(ids[:-1] if terminator else ids)
-        # Keep a stop string for parsing: the model generated it, and it may be a tool call's closing tag.
-        stop_at, stop = min(((text.index(s), s) for s in self._stop_strings if s in text), default=(None, ""))
-        text = self._parser.find_prefill(self._generation_prompt) + self._prefill + text[:stop_at] + stop
-        parsed = self._parser.parse(text, terminator)
+        parsed, terminator, stop = self._parse(ids, ended, self._stop_strings)
         calls, message_calls, content = self._assign_calls(parsed.calls, parsed.text)
-
-        message = self._format.build_message(parsed.reasoning, content, message_calls)
-        escaped = self._encoder.escape_turn_tokens(message)
-        if message_calls:
-            escaped["tool_calls"] = self._encoder.escape_all(escaped["tool_calls"])
-        probe, reasoning_marker = self._build_probe(parsed.reasoning, content, message_calls)
-        self._pending = _SampledReply(list(ids), terminator, len(self._history), probe, reasoning_marker)
-        self._prompt_is_current = False
-        self.messages[len(self._history) :] = [deepcopy(message)]  # replaces any prefill, which it includes
-        self._history.append(escaped)
-        return Reply(_strip_stop(parsed.text, stop), tuple(calls))
+        self._append_reply(ids, terminator, parsed.reasoning, content, message_calls)
+        return Reply(strip_stop(parsed.text, stop), tuple(calls))
 
     def add_observation(self, messages: Messages) -> None:
         """Add the environment's answer to a reply, such as tool results or a user message."""
         messages = to_messages(messages, "user", "The observation")
         for message in messages:
             self._format.check_role(message["role"])
+        self._append_messages(messages)
+
+    def _append_messages(self, messages: Messages) -> None:
+        """Add messages that the model did not sample. Control tokens in them stay plain text."""
         self.messages += messages
         self._history += self._encoder.escape_all(messages)
         if messages:
             self._prompt_is_current = False
+
+    def _parse(self, ids: list[int], ended: bool, stop_strings: list[str]) -> tuple[ParsedReply, str, str]:
+        """Parse a reply to the current prompt. Also return the stop token and stop string that ended it."""
+        self.prompt()
+        chat = self._chat
+        terminator = chat.decode(ids[-1:]) if ended and ids and ids[-1] in chat.stop_ids else ""
+        text = chat.decode(ids[:-1] if terminator else ids)
+        # Keep a stop string for parsing: the model generated it, and it may be a tool call's closing tag.
+        stop_at, stop = min(((text.index(s), s) for s in stop_strings if s in text), default=(None, ""))
+        text = self._parser.find_prefill(self._generation_prompt) + self._prefill + text[:stop_at] + stop
+        return self._parser.parse(text, terminator), terminator, stop
+
+    def _append_reply(
+        self, ids: list[int], terminator: str, reasoning: str | None, content: str, calls: list[ToolCall]
+    ) -> None:
+        """Add a reply's message, and keep its sampled ids for the next prompt."""
+        message = self._format.build_message(reasoning, content, calls)
+        escaped = self._encoder.escape_turn_tokens(message)
+        if calls:
+            escaped["tool_calls"] = self._encoder.escape_all(escaped["tool_calls"])
+        probe, reasoning_marker = self._build_probe(reasoning, content, calls)
+        self._pending = _SampledReply(list(ids), terminator, len(self._history), probe, reasoning_marker)
+        self._prompt_is_current = False
+        self.messages[len(self._history) :] = [deepcopy(message)]  # replaces any prefill, which it includes
+        self._history.append(escaped)
 
     def _assign_calls(
         self, parsed: list[ParsedCall], text: str
@@ -264,7 +290,7 @@ def _reconcile_terminator(chat: ChatTokenizer, reply: _SampledReply, after: str)
     return ids, after
 
 
-def _strip_stop(text: str, stop: str) -> str:
+def strip_stop(text: str, stop: str) -> str:
     """Remove a stop string from the end of parsed text, where parsing may have trimmed its white space."""
     return text.removesuffix(stop) if text.endswith(stop) else text.removesuffix(stop.strip())
 
@@ -294,6 +320,7 @@ class TranscriptFactory:
         self.format = ReplyFormat(chat, bool(tools))
         self.parser = self.format.build_parser(self.tools, response_template, template_key)
         self.encoder = PromptEncoder(chat)
+        self._response_template = response_template, template_key
         self._splitter = LossMaskSplitter(data, chat, "prompts")
         self._starts: OrderedDict[str, EpisodeStart] = OrderedDict()
         if tools:  # fail before training if the template cannot render a schema
@@ -307,6 +334,22 @@ class TranscriptFactory:
             if len(self._starts) > _MAX_CACHED_STARTS:
                 self._starts.popitem(last=False)
         return Transcript(self, self._starts[key])
+
+    def with_tools(self, tools: list[dict[str, Any]]) -> "TranscriptFactory":
+        """Return a factory for conversations with these tool schemas, which shares this one's encoder."""
+        parser, factory = self._tool_parser.with_tools(tools), copy(self)
+        factory.tools, factory.format, factory.parser = tools, self.tool_format, parser
+        return factory
+
+    @cached_property
+    def tool_format(self) -> ReplyFormat:
+        """How the chat template formats tool calls. It raises a `UserError` if the template has none."""
+        return ReplyFormat(self.chat, has_tools=True)
+
+    @cached_property
+    def _tool_parser(self) -> ReplyParser:
+        """A parser of calls of a dummy tool. It is kept because choosing a response template is slow."""
+        return self.tool_format.build_parser(PROBE_TOOLS, *self._response_template)
 
     def _build_start(self, dialogue: Dialogue, opening: str) -> EpisodeStart:
         self._validate(dialogue, opening)

@@ -4,8 +4,9 @@ import asyncio
 import concurrent.futures
 import threading
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
 from concurrent.futures import FIRST_COMPLETED, Future
+from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -105,11 +106,18 @@ class BackgroundLoop:
             self._loop.close()
 
 
-async def gather_or_cancel(*coroutines: Coroutine[Any, Any, T]) -> list[T]:
-    """Run coroutines concurrently. The first error cancels the rest, and is raised unwrapped."""
+@asynccontextmanager
+async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
+    """Open an `asyncio.TaskGroup` that raises its first error itself, and not an `ExceptionGroup`."""
     try:
         async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(coroutine) for coroutine in coroutines]
+            yield group
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from errors.exceptions[0].__cause__
+
+
+async def gather_or_cancel(*coroutines: Coroutine[Any, Any, T]) -> list[T]:
+    """Run coroutines concurrently. The first error cancels the rest, and is raised unwrapped."""
+    async with task_group() as group:
+        tasks = [group.create_task(coroutine) for coroutine in coroutines]
     return [task.result() for task in tasks]

@@ -39,6 +39,7 @@ class Request:
     max_new_tokens: int
     temperature: float  # 0 is greedy
     sampling_filter: SamplingFilter = NO_FILTER  # `logprobs` and `entropy` are of the filtered distribution
+    stop: tuple[str, ...] = ()  # stop strings of this request alone, besides `rollout.stop`
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     entropy: float = 0.0  # summed over `ids`

@@ -9,18 +9,18 @@ many episodes as the limit allows, and the reward functions get their environmen
 import asyncio
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future
-from contextlib import suppress
-from functools import cached_property
+from contextlib import ExitStack, closing, suppress
+from functools import cached_property, partial
 from queue import Empty, SimpleQueue
 from typing import Any
 
 from padless.batch import Episode
-from padless.engines.background import gather_or_cancel
+from padless.engines.background import gather_or_cancel, task_group
 from padless.engines.interface import Engine, Request, SampleFn
 from padless.envs.environments import EnvironmentFailed, EpisodeFailed
 from padless.envs.semaphore import Permit
 from padless.errors import UserError
-from padless.rollout.episode import EnvSpec, EpisodeCoroutine
+from padless.rollout.episode import BackgroundRequest, EnvSpec, EpisodeCoroutine
 from padless.rollout.failures import failed_episode
 from padless.rollout.scoring import RewardFailed
 
@@ -32,32 +32,38 @@ NamedEpisodes = dict[str, EpisodeCoroutine]  # by the name that error messages g
 def run_episodes(coroutines: NamedEpisodes, engine: Engine, should_stop: Callable[[], bool]) -> list[Episode]:
     """Run all episodes to their end on a local engine. Return an empty list if `should_stop()` turns true."""
     episodes: dict[str, Episode] = {}
-    decoding: dict[Request, str] = {}
+    on_finish: dict[Request, Callable[[], None]] = {}
     answered: SimpleQueue[tuple[str, Future[Any]]] = SimpleQueue()
 
     def resume(name: str, result: Any) -> None:
         awaited = _resume(name, coroutines[name], result)
+        while isinstance(awaited, BackgroundRequest):
+            on_finish[awaited.request] = awaited.on_finish
+            engine.add_request(awaited.request)
+            awaited = _resume(name, coroutines[name], None)
         if isinstance(awaited, Episode):
             episodes[name] = awaited
         elif isinstance(awaited, Request):
-            decoding[awaited] = name
+            on_finish[awaited] = partial(resume, name, awaited)
             engine.add_request(awaited)
         else:
             awaited.add_done_callback(lambda future: answered.put((name, future)))
 
-    for name in coroutines:
-        resume(name, None)
-    while len(episodes) < len(coroutines):
-        if should_stop():
-            return []
-        if engine.has_unfinished_requests:
-            for request in engine.step():
-                resume(decoding.pop(request), request)
-        else:
-            with suppress(Empty):
-                resume(*answered.get(timeout=POLL_SECONDS))
-        while not answered.empty():
-            resume(*answered.get())
+    with ExitStack() as stack:
+        for name, coroutine in coroutines.items():
+            stack.callback(coroutine.close)  # so that an agent's API key dies with an interrupted episode
+            resume(name, None)
+        while len(episodes) < len(coroutines):
+            if should_stop():
+                return []
+            if engine.has_unfinished_requests:
+                for request in engine.step():
+                    on_finish.pop(request)()
+            else:
+                with suppress(Empty):
+                    resume(*answered.get(timeout=POLL_SECONDS))
+            while not answered.empty():
+                resume(*answered.get())
     return [episodes[name] for name in coroutines]
 
 
@@ -69,15 +75,24 @@ async def run_episodes_async(
     `group_ids` says which prompt each episode belongs to, so that one prompt's episodes go to one server.
     """
 
+    async def sample_in_background(background: BackgroundRequest, group_id: int) -> None:
+        await sample(background.request, group_id)
+        background.on_finish()
+
     async def run(name: str, group_id: int) -> Episode:
-        awaited = _resume(name, coroutines[name], None)
-        while not isinstance(awaited, Episode):
-            if isinstance(awaited, Request):
-                await sample(awaited, group_id)
-            else:
-                with suppress(UserError):  # `_resume` raises it, with the episode's name
-                    await asyncio.wrap_future(awaited)
-            awaited = _resume(name, coroutines[name], awaited)
+        tasks, awaited = [], None
+        with closing(coroutines[name]) as coroutine:
+            async with task_group() as group:
+                while not isinstance(awaited := _resume(name, coroutine, awaited), Episode):
+                    if isinstance(awaited, Request):
+                        await sample(awaited, group_id)
+                    elif isinstance(awaited, BackgroundRequest):
+                        tasks.append(group.create_task(sample_in_background(awaited, group_id)))
+                    else:
+                        with suppress(UserError):  # `_resume` raises it, with the episode's name
+                            await asyncio.wrap_future(awaited)
+                for task in tasks:  # of calls that the agent did not wait for
+                    task.cancel()
         return awaited
 
     return await gather_or_cancel(*map(run, coroutines, group_ids))

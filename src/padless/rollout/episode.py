@@ -3,20 +3,28 @@
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from padless.batch import Completion, End, Episode, Example, Tokens, Turn, merge_turns
+from padless.batch import EARLY_ENDS, Completion, End, Episode, Example, Tokens, Turn, merge_turns
 from padless.chat.transcript import TranscriptFactory
 from padless.config import RolloutConfig
 from padless.engines.interface import Detokenizer, Request, SamplingFilter, derive_seed
 from padless.envs.environments import Environments, EnvResult, EpisodeFailed
-from padless.rollout.missing_scores import EARLY_ENDS, forfeit
+from padless.rollout.missing_scores import forfeit
+
+
+class BackgroundRequest(NamedTuple):
+    """A request that is sampled while its episode goes on. `on_finish` is called on the episode's thread."""
+
+    request: Request
+    on_finish: Callable[[], None]
+
 
 # A generator that runs one episode. It yields what it waits for (a request to sample, or a future from the
-# environment), and `concurrency.py` sends the result back in.
-EpisodeCoroutine = Generator[Request | Future[Any], Any, Episode]
+# environment), and `concurrency.py` sends the result back in. After a `BackgroundRequest` it resumes at once.
+EpisodeCoroutine = Generator[Request | BackgroundRequest | Future[Any], Any, Episode]
 
 
 @dataclass(frozen=True)
@@ -32,6 +40,8 @@ class EnvSpec:
     scores_groups: bool = False  # whether one of those rewards takes a group's instances together
     check_example: Callable[[Example], None] = lambda _: None  # raises if no episode can start from it
     max_prompt_length: int | None = None  # a longer first prompt is dropped; None means `max_length - 1`
+    # Takes the place of `run_episode`, with the same arguments, if an agent owns the episode's loop.
+    run_agent: Callable[..., EpisodeCoroutine] | None = None
 
 
 @dataclass(frozen=True)
@@ -58,7 +68,7 @@ def run_episode(
     cfg = settings.cfg
     if not env:
         request = yield settings.build_request(example.sequences[0].tokens, seed, cfg.max_new_tokens)
-        return _build_episode(example, [request], "done" if request.ended else "cut_off", settings)
+        return build_episode(example, [request], "done" if request.ended else "cut_off", settings)
 
     handle, reset = env.environments.reset(example, env_seed)
     results: list[EnvResult] = [(yield reset)]
@@ -99,7 +109,7 @@ def run_episode(
             results += yield from forfeit(env.environments, handle, turns_left)
         results.append((yield env.environments.finish(handle)))
 
-    episode = _build_episode(
+    episode = build_episode(
         example,
         requests,
         end,
@@ -126,7 +136,7 @@ def decode_completion(ids: list[int], detokenizer: Detokenizer, stop_strings: li
     return text[: min((text.index(stop) for stop in stop_strings if stop in text), default=len(text))]
 
 
-def _build_episode(
+def build_episode(
     example: Example, requests: list[Request], end: End, settings: SamplingSettings, **completion_fields: Any
 ) -> Episode:
     sequences = merge_turns(Turn(request.prompt, request.ids) for request in requests)

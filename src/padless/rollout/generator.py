@@ -33,6 +33,7 @@ from padless.rollout.failures import failed_episode
 from padless.rollout.rollout import Rollout
 
 ENDS = get_args(End)
+CALLS_AT_ONCE = 4  # for each episode of an agent, that the local engine plans for. More of them queue.
 Arrays = tuple[NDArray[Any], ...]
 
 
@@ -137,9 +138,10 @@ class RolloutGenerator:
             counts[group_key] += group_size
             env_seed = derive_seed(*group_key) % 2**31
             group_ranks = episode_ranks[number * group_size : (number + 1) * group_size]
+            run = (env and env.run_agent) or run_episode
             group = {
                 f"episode {sample} of {name}": self._run_to_end(
-                    run_episode(example, env, settings, derive_seed(*group_key, sample), env_seed), example
+                    run(example, env, settings, derive_seed(*group_key, sample), env_seed), example
                 )
                 for sample, rank in enumerate(group_ranks, first_sample)
                 if rank == self.ranks.rank
@@ -169,6 +171,8 @@ class RolloutGenerator:
             for example, env in zip(examples, envs)
         ]
         multi_turn = any(env and env.max_turns > 1 for env in envs)
+        if any(env and env.run_agent for env in envs):
+            num_episodes *= CALLS_AT_ONCE
         return Workload(num_episodes, max(lengths, default=0), multi_turn)
 
     def _run_locally(
@@ -242,6 +246,7 @@ def pack_episodes(episodes: list[Episode]) -> Arrays:
             episode.seconds,
             len(episode.versions),
             len(episode.turn_rewards),
+            episode.forfeits,
         )
         for episode in episodes
     ]
@@ -262,8 +267,8 @@ def unpack_episodes(arrays: Arrays, rank: int) -> Iterator[Episode]:
     """Yield the episodes that `pack_episodes` flattened. Their tokens and log-probs are views of `arrays`."""
     scalars, all_bounds, tokens, logprobs, all_versions, all_rewards = arrays
     bounds, versions, rewards = (iter(array.tolist()) for array in (all_bounds, all_versions, all_rewards))
-    for row in scalars.reshape(-1, 8).tolist():
-        num_sequences, end, calls, errors, entropy, seconds, num_versions, num_rewards = row
+    for row in scalars.reshape(-1, 9).tolist():
+        num_sequences, end, calls, errors, entropy, seconds, num_versions, num_rewards, forfeits = row
         sequences = []
         for num_replies in islice(bounds, int(num_sequences)):
             replies = tuple(range(next(bounds), next(bounds)) for _ in range(num_replies))
@@ -281,5 +286,6 @@ def unpack_episodes(arrays: Arrays, rank: int) -> Iterator[Episode]:
             rank=rank,
             versions=tuple(islice(versions, int(num_versions))),
             turn_rewards=tuple(islice(rewards, int(num_rewards))),
+            forfeits=bool(forfeits),
         )
         logprobs = logprobs[num_sampled:]

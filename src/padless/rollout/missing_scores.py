@@ -21,7 +21,6 @@ from padless.envs.environments import EnvironmentFailed, Environments, EnvResult
 # The reply that an environment gets for each turn that a cut-off episode has left. It is not a valid move in
 # any game. An empty string would pass a test like `reply in answer`, and make `reply[0]` raise.
 FORFEITED_REPLY = Reply("...")
-EARLY_ENDS = ("cut_off", "out_of_room")  # not "out_of_turns": such an episode has had all its turns
 # Until every example has been seen, stop only if the share dropped exceeds its limit by this many standard
 # errors.
 STANDARD_ERRORS = 4
@@ -70,7 +69,7 @@ def apply_forfeits(totals: list[float], episodes: list[Episode]) -> list[float]:
     """
     lowest = min(drop_missing(totals), default=math.nan)
     return [
-        lowest if episode.end in EARLY_ENDS and not math.isnan(total) else total
+        lowest if episode.forfeits and not math.isnan(total) else total
         for total, episode in zip(totals, episodes, strict=True)
     ]
 

@@ -189,6 +189,10 @@ def _build_sample(episode: Episode, completion: Completion, score: Score, total:
             "tool_errors": episode.tool_errors,
             "messages": completion.messages,
         }
+    if completion.calls:
+        sample["calls"] = completion.calls
+    if completion.tools:
+        sample["tools"] = completion.tools
     return sample
 
 

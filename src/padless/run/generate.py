@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from padless.batch import Example
+from padless.batch import EARLY_ENDS, Example
 from padless.config import GenerateConfig, Resume, RunConfig
 from padless.config.keys import resume_policy
 from padless.data.examples import ConcatExamples
@@ -24,7 +24,6 @@ from padless.logging.logger import Logger
 from padless.model.identity import describe_difference
 from padless.parallel.ranks import Ranks, Stopped
 from padless.rollout import Rollout
-from padless.rollout.missing_scores import EARLY_ENDS
 from padless.rollout.scoring import merge_sources
 from padless.run.invocation import Invocation, ResumePoint
 from padless.run.job import Job, prepare_job

@@ -1,16 +1,18 @@
 """Loads and runs the reward functions and the environment of each dataset and evaluation set."""
 
-from collections.abc import Iterator
+import logging
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import astuple, replace
-from functools import cached_property
+from functools import cache, cached_property
 from math import ceil
 from typing import Any
 
 import numpy as np
 
 from padless.batch import Completion, Example
+from padless.chat.agent_transcript import AgentTranscriptFactory
 from padless.chat.fields import normalise_name
 from padless.chat.transcript import TranscriptFactory
 from padless.config.sources import DataSource, errors_in_source
@@ -24,11 +26,12 @@ from padless.logging.logger import Logger
 from padless.parallel.ranks import Ranks
 from padless.rewards.combined import Rewards, load_rewards
 from padless.rollout import Rollout
-from padless.rollout.episode import EnvSpec
+from padless.rollout.episode import EnvSpec, EpisodeCoroutine
 from padless.rollout.missing_scores import DroppedTaskCounter
 from padless.rollout.scoring import RewardFailed, ScoredRollout, score_rollout
 from padless.run.job import Job
 from padless.run.state import TrainState
+from padless.terminal import printable
 
 ROWS_FOR_COLUMN_NAMES = 1000  # read from each split, evenly spaced
 
@@ -94,6 +97,7 @@ class RewardsAndEnv:
             scores_groups=self.rewards.reads_groups_of_instances,
             check_example=self._require_unchanged_prompt,
             max_prompt_length=self._max_prompt_length,
+            run_agent=self._connect_agent(transcripts) if self._environments.is_agent else None,
         )
 
     @property
@@ -155,6 +159,25 @@ class RewardsAndEnv:
         environments: Environments = self._loaded[key].for_data(self._context)
         self._resources.callback(environments.close)
         return environments
+
+    def _connect_agent(self, transcripts: TranscriptFactory) -> Callable[..., EpisodeCoroutine]:
+        """Return the function that runs an episode of the agent. All agents share this rank's endpoint."""
+        # Import late: these load aiohttp, which is slow, and only env=agent needs them.
+        from padless.agents.endpoint import Endpoint
+        from padless.rollout.agent_episode import AgentEpisodes
+
+        if AgentEpisodes not in self._loaded:
+            endpoint = Endpoint(self.job.cfg.model.name_or_path, self._ranks)
+            self._resources.callback(endpoint.close)
+            self._loaded[AgentEpisodes] = endpoint, cache(self._warn_of_ignored_setting)
+        endpoint, warn_once = self._loaded[AgentEpisodes]
+        return AgentEpisodes(endpoint, AgentTranscriptFactory(transcripts), warn_once).run
+
+    def _warn_of_ignored_setting(self, name: str) -> None:
+        if self._ranks.is_main:
+            logging.getLogger(__name__).warning(
+                f"The agent's calls set {printable(name)}, which has no effect in this run."
+            )
 
     def _score_instances(self, completions: list[Completion]) -> Future[None]:
         """Start, on a thread, the reward functions that inspect each episode's still open environment."""

@@ -214,6 +214,8 @@ def _describe_environments(rollouts: RolloutManager, trains: bool) -> str:
         if not env.active:
             continue
         line = f"{env.path} ({env.name}), up to {env.max_turns} turns in {max_length:,} tokens"
+        if env.name == "agent":
+            line += "; the run's model and sampling settings override the agent's"
         group_size = cfg.rollout.group_size if trains and not entry.source.is_eval_set else cfg.eval.samples
         if group_size > env.concurrency and entry.is_loaded and entry.rewards.reads_groups_of_instances:
             line += (

@@ -124,8 +124,9 @@ class LocalEngine:
         request.logprobs.append(logprob)
         request.entropy += entropy
         request.ended = token in self.detokenizer.stop_ids
-        if self.cfg.stop and not request.ended:
+        if (self.cfg.stop or request.stop) and not request.ended:
+            stops = *self.cfg.stop, *request.stop
             # A token is at least a byte, so a stop string lies within this many of the last tokens.
-            reach = 1 + max(len(stop.encode()) for stop in self.cfg.stop)
+            reach = 1 + max(len(stop.encode()) for stop in stops)
             tail = self.detokenizer.decode(request.ids[-reach:])
-            request.ended = any(stop in tail for stop in self.cfg.stop)
+            request.ended = any(stop in tail for stop in stops)

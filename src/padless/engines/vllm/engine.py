@@ -102,6 +102,7 @@ class VllmSampler:
 
         options = self._options | request.sampling_filter._asdict()
         options.update(max_tokens=request.max_new_tokens, temperature=request.temperature, seed=request.seed)
+        options["stop"] = [*options["stop"], *request.stop]
         return await self._server.stream(request.prompt.tolist(), adapter, on_tokens, **options)
 
     async def _wait_for_version(self, min_version: int) -> None:

@@ -1,0 +1,315 @@
+"""Runs one episode of `env=agent`: the agent calls the model as it likes, and each reply is a turn.
+
+Calls may overlap and arrive in any order. So a turn's id is a digest of its call's prompt and limits, and of
+how many identical calls came before. The turn's seed and its tool calls' ids derive from that id alone.
+"""
+
+import json
+from collections import Counter, deque
+from collections.abc import Callable, Generator
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from padless.agents.calls import CallRefused, ChatCall, ChatChoice, ChatReply, ContextTooLong, Exchange
+from padless.agents.endpoint import Endpoint
+from padless.agents.requests import OVERRIDDEN
+from padless.batch import End, Episode, Example, Messages
+from padless.chat.agent_transcript import (
+    AgentPrompt,
+    AgentTranscript,
+    AgentTranscriptFactory,
+    ReplyTree,
+    digest,
+)
+from padless.engines.interface import Request, derive_seed
+from padless.envs.environments import MAX_CHARACTERS_PER_TOKEN, EnvResult, EpisodeFailed
+from padless.errors import UserError
+from padless.rollout.episode import (
+    BackgroundRequest,
+    EnvSpec,
+    EpisodeCoroutine,
+    SamplingSettings,
+    build_episode,
+)
+from padless.rollout.turn_order import TurnText, order_turns
+from padless.worker.client import CallFailed, CallTimedOut
+
+TYPICAL_CHARACTERS_PER_TOKEN = 4
+
+
+@dataclass(frozen=True)
+class AgentEpisodes:
+    """What the episodes of one dataset's agent share. `on_ignored` gets each setting without effect."""
+
+    endpoint: Endpoint
+    transcripts: AgentTranscriptFactory
+    on_ignored: Callable[[str], None]
+
+    def run(
+        self, example: Example, env: EnvSpec, settings: SamplingSettings, seed: int, env_seed: int
+    ) -> EpisodeCoroutine:
+        """Run one episode, as `run_episode` does. Its API key works only until the agent's `run` returns."""
+        endpoint, calls = self.endpoint, _EpisodeCalls(self, env, settings, seed)
+        key = endpoint.open(calls.receive)
+        try:
+            handle, agent = env.environments.run_agent(
+                example, env_seed, endpoint.base_url, key, endpoint.model
+            )
+            yield from calls.serve(agent, partial(env.environments.set_waiting, handle))
+        finally:
+            revoked = endpoint.revoke(key)
+        yield revoked
+        return calls.to_episode(example, agent)
+
+
+@dataclass(eq=False)
+class _Call:
+    """A call of the agent that was accepted. It has one turn, or `n` if the agent asked for `n` replies."""
+
+    exchange: Exchange
+    prompt: AgentPrompt
+    turns: list["_Turn"] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class _Turn:
+    """One sampled reply. `transcript` ends with the reply, once the call has been answered."""
+
+    id: str
+    call: _Call
+    request: Request
+    transcript: AgentTranscript
+    is_sampled: bool = False
+    choice: ChatChoice | None = None
+
+
+class _EpisodeCalls:
+    """Answers the calls of one episode. Only `receive` may be called from another thread."""
+
+    def __init__(self, runner: AgentEpisodes, env: EnvSpec, settings: SamplingSettings, seed: int) -> None:
+        self._runner, self._env, self._settings, self._seed = runner, env, settings, seed
+        self._replies = ReplyTree(runner.transcripts)
+        self._arrived: deque[Exchange] = deque()
+        self._wake_up: Future[None] = Future()
+        self._turns: dict[str, _Turn] = {}
+        self._num_samples: Counter[str] = Counter()  # by the digest that identical calls share
+        self._unanswered: dict[str, deque[_Call]] = {}  # by that digest, oldest first
+        self._limits_hit: set[End] = set()
+        self._latest_limit: End | None = None  # that the latest answer to the agent ran into
+        self._latest_refusal = ""
+
+    def receive(self, exchange: Exchange) -> None:
+        self._arrived.append(exchange)
+        self._wake()
+
+    def serve(
+        self, agent: Future[EnvResult], set_waiting: Callable[[bool], None]
+    ) -> Generator[BackgroundRequest | Future[None], Any, None]:
+        """Answer calls until `agent` is done. `set_waiting` is told whether any call waits for the model."""
+        agent.add_done_callback(lambda _: self._wake())
+        is_waiting = False
+        while True:
+            self._wake_up = Future()  # before looking for work, so that no wake-up is missed
+            if agent.done():
+                return
+            while self._arrived:
+                exchange = self._arrived.popleft()
+                try:
+                    yield from self._accept(exchange)
+                except CallRefused as refusal:
+                    self._refuse(exchange, refusal)
+            if is_waiting != bool(self._unanswered):
+                set_waiting(is_waiting := not is_waiting)
+            yield self._wake_up
+
+    def _wake(self) -> None:
+        with suppress(InvalidStateError):  # it is awake already
+            self._wake_up.set_result(None)
+
+    def _accept(self, exchange: Exchange) -> list[BackgroundRequest]:
+        """Return the requests that sample a call's replies, or raise `CallRefused`."""
+        env, asked = self._env, exchange.call
+        if len(self._turns) + asked.n > env.max_turns:
+            limit = f"{env.environments.cfg.key('max_turns')}={env.max_turns}"
+            raise CallRefused(f"An episode may have at most {limit} replies.", code="max_turns_exceeded")
+        limit = min(filter(None, (self._settings.cfg.max_new_tokens, asked.max_tokens)))
+        prompt = self._build_prompt(asked, env.max_length - limit)
+        ids, stop = prompt.transcript.prompt(), tuple(filter(None, asked.stop))
+
+        key, call = digest(ids.tobytes(), stop, limit), _Call(exchange, prompt)
+        for _ in range(asked.n):
+            turn_id = digest(key, self._num_samples[key])
+            self._num_samples[key] += 1
+            request = self._settings.build_request(ids, derive_seed(self._seed, turn_id), limit)
+            self._turns[turn_id] = _Turn(turn_id, call, replace(request, stop=stop), prompt.transcript)
+            call.turns.append(self._turns[turn_id])
+        self._unanswered.setdefault(key, deque()).append(call)
+        return [BackgroundRequest(turn.request, partial(self._on_sampled, key, turn)) for turn in call.turns]
+
+    def _build_prompt(self, call: ChatCall, max_tokens: int) -> AgentPrompt:
+        """Return a call's prompt, or raise `CallRefused` if it cannot be rendered in `max_tokens` tokens."""
+        transcripts = self._runner.transcripts
+        variables = transcripts.usable_variables(call.template_kwargs)
+        ignored = (call.overridden.keys() - OVERRIDDEN.keys()) | (
+            call.template_kwargs.keys() - variables.keys()
+        )
+        for name in ignored:
+            self._runner.on_ignored(name)
+        try:
+            prompt = self._replies.find(call.messages, call.tools, variables)
+            new = [call.tools, call.messages[prompt.first_new :]]
+            characters = len(json.dumps(new, ensure_ascii=False))
+            if characters > MAX_CHARACTERS_PER_TOKEN * self._env.max_length:  # not worth tokenising
+                raise ContextTooLong(characters // TYPICAL_CHARACTERS_PER_TOKEN, max_tokens)
+            num_tokens = len(prompt.transcript.prompt())
+        except UserError as error:
+            message = self._env.transcripts.encoder.escaper.unescape(str(error))
+            raise CallRefused(message, "messages") from None
+        if num_tokens > max_tokens:
+            raise ContextTooLong(num_tokens, max_tokens)
+        if not num_tokens:
+            raise CallRefused("The messages are empty.", "messages")
+        return prompt
+
+    def _refuse(self, exchange: Exchange, refusal: CallRefused) -> None:
+        limits: dict[str | None, End] = {
+            "context_length_exceeded": "out_of_room",
+            "max_turns_exceeded": "out_of_turns",
+        }
+        self._note_limit(limits.get(refusal.code))
+        self._latest_refusal = str(refusal)
+        exchange.reply.set_exception(refusal.with_traceback(None))
+
+    def _note_limit(self, limit: End | None) -> None:
+        self._latest_limit = limit
+        self._limits_hit.update([limit] if limit else [])
+
+    def _on_sampled(self, key: str, turn: _Turn) -> None:
+        # Identical calls are answered in order. Two of them may get the same text with different ids or
+        # reasoning, and which of those stands for the text in later prompts must not depend on timing.
+        turn.is_sampled, calls = True, self._unanswered[key]
+        while calls and all(turn.is_sampled for turn in calls[0].turns):
+            call = calls.popleft()
+            self._note_limit("cut_off" if any(map(self._is_cut_off, call.turns)) else None)
+            choices = tuple(map(self._parse, call.turns))
+            call.exchange.reply.set_result(ChatReply(choices, len(turn.request.prompt)))
+        if not calls:
+            del self._unanswered[key]
+        self._wake()
+
+    def _parse(self, turn: _Turn) -> ChatChoice:
+        """Return a turn's reply as the agent gets it, and remember it in case the agent sends it back."""
+        request, asked = turn.request, turn.call.exchange.call
+        turn.transcript, reply = turn.transcript.with_reply(
+            request.ids, request.ended, request.stop, not asked.parallel_tool_calls, turn.id
+        )
+        self._replies.add(turn.call.prompt.context, turn.id, reply, turn.transcript)
+        texts = [self._settings.detokenizer.decode([token]) for token in request.ids if asked.logprobs]
+        turn.choice = ChatChoice(
+            reply.content,
+            "length" if not request.ended else "tool_calls" if reply.calls else "stop",
+            len(request.ids),
+            tuple(reply.calls),
+            reply.reasoning,
+            reply.reasoning_tokens,
+            tuple(zip(texts, request.logprobs)),
+        )
+        return turn.choice
+
+    def _is_cut_off(self, turn: _Turn) -> bool:
+        """Return whether a reply hit the run's limit on tokens, as opposed to a lower one of the agent's."""
+        return not turn.request.ended and turn.request.max_new_tokens == self._settings.cfg.max_new_tokens
+
+    def to_episode(self, example: Example, agent: Future[EnvResult]) -> Episode:
+        """Build the episode from the replies that the agent received, or raise `EpisodeFailed`."""
+        received = {name: turn for name, turn in self._turns.items() if turn.call.exchange.delivered}
+        ordered = order_turns({name: _describe(turn, received) for name, turn in received.items()})
+        turns = [received[name] for name in ordered]
+        end, result, forfeits = self._judge_outcome(agent, turns)
+
+        messages: Messages = []
+        num_prompt_messages, tools = 0, None
+        if turns:
+            messages, tools = turns[-1].transcript.messages, turns[-1].call.exchange.call.tools
+            first = turns[-1]
+            while first.call.prompt.parent in received:
+                first = received[first.call.prompt.parent]
+            num_prompt_messages = len(first.transcript.messages) - 1
+        episode = build_episode(
+            replace(example, prompt=example.prompt or _first_user_text(turns)),  # data=env has no prompt
+            [turn.request for turn in turns],
+            end,
+            self._settings,
+            messages=messages,
+            prompt_messages=num_prompt_messages,
+            tools=tools,
+            calls=_log_records(turns),
+            reward=result.reward,
+            reward_extra=result.extra,
+        )
+        return replace(
+            episode,
+            tool_calls=sum(len(turn.choice.tool_calls) for turn in turns if turn.choice),
+            seconds=result.seconds,
+            turn_rewards=(*[0.0] * (len(turns) - 1), result.reward or 0.0) if turns else (),
+            forfeits=forfeits,
+        )
+
+    def _judge_outcome(self, agent: Future[EnvResult], turns: list[_Turn]) -> tuple[End, EnvResult, bool]:
+        """Return why the episode ended, the agent's result, and whether the episode forfeits."""
+        if not turns and "out_of_room" in self._limits_hit:
+            return "dropped", EnvResult(), False
+        try:
+            result = agent.result()
+        except EpisodeFailed as error:
+            cause = error.__cause__
+            has_raised = isinstance(cause, CallFailed) and not isinstance(cause, CallTimedOut)
+            if not (turns and has_raised and self._latest_limit):
+                error.messages = turns[-1].transcript.messages if turns else None
+                raise
+            # The model ran into a limit. Leaving the episode out would let it escape a bad reward that way.
+            return self._latest_limit, EnvResult(reward=0.0), True
+        if not turns and self._latest_refusal:
+            raise EpisodeFailed(f"The agent got no reply, since its call was refused: {self._latest_refusal}")
+        if not turns:
+            raise self._env.environments.no_call_error()
+        if "out_of_turns" in self._limits_hit:
+            return "out_of_turns", result, False
+        return "cut_off" if any(map(self._is_cut_off, turns)) else "done", result, False
+
+
+def _new_messages(turn: _Turn, has_parent: bool) -> Messages:
+    """Return the messages of a turn's prompt that follow its parent's reply, or all without a parent."""
+    return turn.transcript.messages[turn.call.prompt.first_new if has_parent else 0 : -1]
+
+
+def _describe(turn: _Turn, received: dict[str, _Turn]) -> TurnText:
+    parent = turn.call.prompt.parent if turn.call.prompt.parent in received else None
+    new_text = "\n".join(message["content"] for message in _new_messages(turn, bool(parent)))
+    return TurnText(parent, new_text, turn.choice.content if turn.choice else "", len(turn.request.prompt))
+
+
+def _first_user_text(turns: list[_Turn]) -> str:
+    messages = turns[0].transcript.messages if turns else []
+    return next((message["content"] for message in messages if message["role"] == "user"), "")
+
+
+def _log_records(turns: list[_Turn]) -> tuple[dict[str, Any], ...]:
+    """Return `Completion.calls`, which holds each message of a conversation only once."""
+    indices: dict[str | None, int] = {turn.id: index for index, turn in enumerate(turns)}
+    records = []
+    for turn in turns:
+        parent, tools = indices.get(turn.call.prompt.parent), turn.call.exchange.call.tools
+        record = {
+            "parent": parent,
+            "messages": _new_messages(turn, parent is not None),
+            "reply": turn.transcript.messages[-1],
+            "prompt_tokens": len(turn.request.prompt),
+            "sampled_tokens": len(turn.request.ids),
+            "finish_reason": turn.choice and turn.choice.finish_reason,
+        }
+        records.append(record | ({"tools": tools} if tools and parent is None else {}))
+    return tuple(records)
