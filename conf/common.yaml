@@ -1,6 +1,6 @@
 # The groups and folders that every recipe has. A key that is not set under conf/ has the default of its field
 # in src/padless/config/. `${default:a,{cities:b}}` is a, or b on data=cities. `default_lr` is the same, but
-# ten times higher under LoRA. `${by_engine:a,b}` is a, or b with engine=vllm.
+# ten times higher under LoRA, and with Muon. `${by_engine:a,b}` is a, or b with engine=vllm.
 defaults:
   - _self_
   - model: smollm2_135m

@@ -5,12 +5,15 @@ import shutil
 
 import pytest
 import torch
+from omegaconf import OmegaConf
 from safetensors.torch import load_file
 from transformers import Qwen3Config
 
 from padless.api.training import format_overrides
 from padless.checkpoints.export_command import export_folders
 from padless.checkpoints.load import read_tensors
+from padless.config import RunConfig
+from padless.config.defaults import apply_defaults
 from padless.run import load_recipe
 from tests.recipes.lab import assert_identical, edited, weights
 from tests.tiny import tiny_tokenizer
@@ -85,6 +88,20 @@ def test_a_branch_may_change_the_optimizer_but_inherits_no_import_path(lab, tmp_
 )
 def test_a_setting_that_would_have_no_effect_is_refused(settings, message, lab, tmp_path):
     assert message in lab.run("sft", tmp_path / "run", *settings, fails=True).stderr
+
+
+def test_muons_default_rate_is_ten_times_adamws_even_on_a_branch_from_adamw():
+    sft, stored = (
+        load_recipe("sft"),
+        {"data": {"source": "cities"}, "optimizer": {"name": "adamw", "lr": 7.0}},
+    )
+    rates = [sft.configure([f"optimizer={name}"]).cfg.optimizer.lr for name in ("adamw", "muon")]
+    assert rates[1] == pytest.approx(10 * rates[0])
+    for name, keeps_rate in (("adamw_8bit", True), ("muon", False)):
+        config = OmegaConf.to_container(OmegaConf.structured(RunConfig))
+        config["optimizer"] |= {"name": name, "lr": "${default_lr:1e-5,{}}"}
+        apply_defaults(config, stored)
+        assert (config["optimizer"]["lr"] == 7.0) == keeps_rate
 
 
 def test_padless_train_takes_globs_as_the_keys_of_a_dict():

@@ -3,7 +3,7 @@
 `conf/` writes them with three resolvers:
 
     ${default:4096,{cities:2048}}     4096, or 2048 with `data=cities` (a built-in toy dataset)
-    ${default_lr:1e-6,{cities:1e-5}}  likewise, but multiplied by 10 under LoRA
+    ${default_lr:1e-6,{cities:1e-5}}  likewise, but multiplied by 10 under LoRA, and by 10 for Muon
     ${by_engine:256,1024}             256, or 1024 with `engine=vllm`; evaluated again on every resume
 
 `default` and `default_lr` also mark a config key that the user has not set. Such a key takes the first of:
@@ -31,6 +31,8 @@ from padless.config.train import OptimizerConfig
 from padless.config.tree import Tree, get_nested, iter_leaves, structured_config
 
 LORA_LR_FACTOR = 10
+# Muon's update is spread evenly over all directions, so at AdamW's rate it moves far less along the gradient.
+MUON_LR_FACTOR = 10
 REMOTE_IMPORTANCE_CAP = 2.0  # the default of loss.importance_cap with vLLM
 MIN_STEPS_PER_EPOCH = 20  # the default batch size is halved until an epoch has this many steps
 MIN_BATCH_SIZE = 8
@@ -95,7 +97,9 @@ def _default(value: Any, by_task: Mapping[str, Any] | None = None, *, _root_: An
 
 def _default_lr(value: float, by_task: Mapping[str, float], *, _root_: Any) -> float:
     lr = _default(value, by_task, _root_=_root_)
-    return float(f"{lr * LORA_LR_FACTOR:g}") if _root_.lora.rank else lr  # `g` drops the rounding error
+    lr *= LORA_LR_FACTOR if _root_.lora.rank else 1
+    lr *= MUON_LR_FACTOR if _root_.optimizer.name == "muon" else 1
+    return float(f"{lr:g}")  # `g` drops the rounding error
 
 
 def _by_engine(local: Any, vllm: Any, *, _root_: Any) -> Any:
@@ -153,10 +157,14 @@ def _keep_stored_values(config: Tree, stored: Tree, overridden: Collection[str])
     overridden = {*overridden, *(f"{group}.name" for group in overridden)}  # `env=none` sets env.name
     # If the data changes from or to a built-in toy task, drop the stored defaults that depend on the task.
     crossed_tasks = ({stored["data"]["source"]} ^ {config["data"]["source"]}) & set(BUILT_IN_TASKS)
+    crossed_muon = (get_nested(stored, ("optimizer", "name")) == "muon") != (
+        config["optimizer"]["name"] == "muon"
+    )
     for key, value in list(iter_leaves(config)):
         name = ".".join(key)
         if is_default(value):
             keep = not any(task in value for task in crossed_tasks)
+            keep &= not (crossed_muon and value.startswith("${default_lr"))
         else:
             is_untouched = name not in overridden and key in schema_values and value == schema_values[key]
             keep = name in LEGACY_VALUES and is_untouched

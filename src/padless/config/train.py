@@ -140,7 +140,7 @@ class OptimizerConfig:
         1e-5,
         at_least=0,
         help="The peak learning rate. Under LoRA the default is ten times higher, because adapters start at "
-        "zero and have few weights.",
+        "zero and have few weights. With Muon it is ten times higher too.",
     )
     beta1: float = number(0.9, at_least=0, below=1, help="The decay rate of AdamW's first moment.")
     beta2: float = number(0.999, at_least=0, below=1, help="The decay rate of AdamW's second moment.")
@@ -161,7 +161,7 @@ class OptimizerConfig:
         "match_rms_adamw",
         "original",
         help="How Muon scales a matrix's learning rate by its shape, as in `torch.optim.Muon`. null is "
-        "`match_rms_adamw`, with which AdamW's learning rates carry over.",
+        "`match_rms_adamw`, with which one learning rate serves both Muon and AdamW.",
     )
     _target_: str | None = setting(
         None,
