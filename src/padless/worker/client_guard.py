@@ -11,7 +11,7 @@ from padless.worker.protocol import NO_URL
 # The `openai` package reads the first. LiteLLM, LangChain and LlamaIndex also read the second.
 URL_VARIABLES = ("OPENAI_BASE_URL", "OPENAI_API_BASE")
 OPENAI_URL = "https://api.openai.com/v1"
-BLOCKED_URL = f"{NO_URL}127.0.0.1/v1"
+BLOCKED_URL = f"{NO_URL}://127.0.0.1/v1"
 
 
 @contextmanager

@@ -23,8 +23,8 @@ from typing import Any, Literal, NamedTuple
 
 ORPHAN_SECONDS = 5  # how long the worker may take to close environment instances after the trainer is killed
 MAX_ERROR_CHARACTERS = 2000
-# The default URL of an agent's OpenAI clients. No client can send to it, and its errors quote the scheme.
-NO_URL = "padless-no-base-url://"
+# The scheme of the default URL of an agent's OpenAI clients. No client can send to it, and errors quote it.
+NO_URL = "padless-no-base-url"
 EXCERPT_CHARACTERS = 1000  # how much of an overlong text is kept for the log
 
 Parameters = list[tuple[str, Any, bool]]  # a function's parameters as (name, inspect kind, is required)
