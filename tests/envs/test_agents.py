@@ -142,9 +142,14 @@ def finish(end):
 RUNS = {
     "": """
 def run(base_url, api_key, log, end):
-    subprocess.Popen(["/bin/sh", "-c", "trap '' TERM; " * (end == "raises") + start_all(log)[2]])
-    while count(log) < 8 or end == "hangs":
+    child = subprocess.Popen(["/bin/sh", "-c", "trap '' TERM; " * (end == "raises") + start_all(log)[2]])
+    while count(log) < 8:
         time.sleep(0.01)
+    if end == "hangs":
+        try:
+            child.wait()
+        finally:
+            subprocess.run(["touch", log + ".cleaned"])
     return finish(end)
 """,
     "async ": """
@@ -170,7 +175,7 @@ def alive(pids):
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets padless find a daemon")
 @BOTH_KINDS
 def test_an_episode_ends_its_own_processes_and_no_others(kind, load, tmp_path):
-    agent = load(STARTS_PROCESSES + RUNS[kind], "agent", timeout=3)
+    agent = load(STARTS_PROCESSES + RUNS[kind], "agent", timeout=1)
 
     def begin(name, end):
         (log := tmp_path / name).touch()
@@ -192,6 +197,7 @@ def test_an_episode_ends_its_own_processes_and_no_others(kind, load, tmp_path):
     else:
         agent.set_waiting(handle, False)
         assert "ran past" in str(hanging.exception(PATIENCE)) and not alive(others)
+        assert (tmp_path / "other.cleaned").exists()
     assert alive(shared) == shared
     agent.close()
     assert not alive(shared)

@@ -225,7 +225,9 @@ def _held_out_metrics(
         metrics["reward"] = _mean(drop_missing(totals))
     if has_reward and group_size > 1:
         by_group = _by_group(totals, rollout)
-        full_marks = sum(max(weight, 0) for weight in rewards.weights.values())
+        # An agent that always returns None leaves the scoring to the other rewards.
+        weights = [weight for name, weight in rewards.weights.items() if name != "env" or name in parts]
+        full_marks = sum(max(weight, 0) for weight in weights)
         num_scored = (~by_group.isnan()).sum(-1).tolist()
         num_passed = (by_group >= full_marks - 1e-6).sum(-1).tolist()
         for k in sorted({group_size, *(2**power for power in range(group_size.bit_length()))}):

@@ -10,6 +10,7 @@ import math
 import random
 import resource
 import signal
+import sys
 import threading
 import time
 import weakref
@@ -21,7 +22,7 @@ from types import ModuleType
 from typing import Any
 
 from padless.worker.env_definition import InvalidEnvironment
-from padless.worker.processes import OWNER, EpisodeProcesses
+from padless.worker.processes import OWNER, EpisodeProcesses, TaggedProcesses
 from padless.worker.protocol import (
     CallArguments,
     CallReporter,
@@ -41,7 +42,16 @@ from padless.worker.threads import (
 )
 
 TICK_SECONDS = 0.05  # how often the agents' clocks advance
-CLEANUP_SECONDS = 3  # how long an interrupted agent's `finally` blocks may take before it is left behind
+UNWIND_SECONDS = (
+    0.5  # after this, an interrupted agent's processes are ended, since it may be waiting for one
+)
+CLEANUP_SECONDS = 5  # how long an interrupted agent's `finally` blocks may take before it is left behind
+MAX_OPEN_FILES = 65536  # each agent holds sockets, and the usual limit is 1,024
+BLOCKING_TICKS = 10  # an agent that holds the event loop this long during a model call gets a warning
+BLOCKING_WARNING = (
+    "run() is async, but blocks while it waits for the model, so its episodes take turns. "
+    "Use an async client such as AsyncOpenAI, or make run() a plain function."
+)
 
 
 def describe_agent(module: ModuleType) -> EnvInterface:
@@ -76,6 +86,10 @@ class _AgentRun:
     is_waiting: bool = False  # for the model
     seconds: float = 0.0  # that count towards the timeout
     interrupted_at: float = math.inf  # on the monotonic clock
+    earlier_processes: TaggedProcesses | None = (
+        None  # those from before the interrupt, and not its clean-up's
+    )
+    is_ending_earlier: bool = False
 
 
 class AgentRunner:
@@ -100,15 +114,17 @@ class AgentRunner:
         self._runs: dict[int, _AgentRun] = {}
         self._unreported: set[_AgentRun] = set()  # also has those whose processes are being ended
         self._task_owners: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        self._interrupt_lock = threading.Lock()
         self._holder: Any = None  # the asyncio task that was running at the last tick
+        self._ticks_blocked = 0  # for which that task has run while it waited for the model
         self._blocker: Any = None  # the asyncio task that the next wake signal interrupts
 
         self._loop.set_task_factory(self._create_task)
         signal.signal(WAKE_SIGNAL, self._interrupt_blocker)
         refuse_alarms_on_threads()
-        with suppress(ValueError, OSError):  # each agent holds sockets, and the usual limit is 1,024 files
-            _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-            resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+        with suppress(ValueError, OSError):
+            soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, MAX_OPEN_FILES)), hard))
         threading.Thread(target=self._keep_time, daemon=True).start()
 
     def start(self, call_id: int, handle: int, arguments: CallArguments, timeout: float | None) -> None:
@@ -185,19 +201,25 @@ class AgentRunner:
         else:
             content = content._make(_hide(run.api_key, list(content)))
 
+        with self._interrupt_lock:
+            to_end = list(filter(None, (run.processes.take(close=True), run.earlier_processes)))
+
         def report() -> None:
-            run.processes.end()
+            for processes in to_end:
+                processes.end()
             self._reporter.send(event, run.call_id, content)
             self._unreported.discard(run)
 
-        if run.processes.close():  # ending them takes time, which must not hold up the event loop
+        if to_end:  # ending them takes time, which must not hold up the event loop
             threading.Thread(target=report, daemon=True).start()
         else:
             report()
 
     def _interrupt(self, run: _AgentRun) -> None:
-        run.interrupted_at = min(run.interrupted_at, time.monotonic())
-        run.interrupter.interrupt()
+        with self._interrupt_lock:
+            if not run.interrupter.interrupted:
+                run.earlier_processes, run.interrupted_at = run.processes.take(close=False), time.monotonic()
+                run.interrupter.interrupt()
 
     def _keep_time(self) -> None:
         while True:
@@ -211,12 +233,7 @@ class AgentRunner:
 
         A clock stands while its agent waits for the model, or for an event loop that other code is holding.
         """
-        task = asyncio.current_task(self._loop)
-        holder = self._task_owners.get(task) if task else None
-        if holder and task is self._holder and holder.interrupter.interrupted:
-            self._blocker = task  # cancelling has not stopped it, since it does not await
-            signal.pthread_kill(threading.main_thread().ident or 0, WAKE_SIGNAL)
-        self._holder = task
+        holder = self._watch_loop()
         is_running = holder is not None and holder.handle in self._runs
         loop_is_held = is_running or not self._loop.is_running()
 
@@ -227,11 +244,30 @@ class AgentRunner:
                 run.seconds += seconds
             if run.seconds > run.timeout:
                 self._interrupt(run)
-            if time.monotonic() > run.interrupted_at + CLEANUP_SECONDS:
+            since_interrupt = time.monotonic() - run.interrupted_at
+            if since_interrupt > UNWIND_SECONDS and run.earlier_processes and not run.is_ending_earlier:
+                run.is_ending_earlier = True
+                threading.Thread(target=run.earlier_processes.end, daemon=True).start()
+            if since_interrupt > CLEANUP_SECONDS:
                 self._end(run, "stopped")
         # No heartbeat while an ended agent still holds the loop, so the trainer notices if that lasts.
         if runs and (is_running or holder is None):
             self._reporter.send("alive", -1)
+
+    def _watch_loop(self) -> _AgentRun | None:
+        """Return the agent whose code is running on the event loop. Interrupt it if it blocks past its end."""
+        task = asyncio.current_task(self._loop)
+        holder = self._task_owners.get(task) if task else None
+        if holder and task is self._holder and holder.interrupter.interrupted:
+            self._blocker = task  # cancelling has not stopped it, since it does not await
+            signal.pthread_kill(threading.main_thread().ident or 0, WAKE_SIGNAL)
+        if self._ticks_blocked < BLOCKING_TICKS:
+            is_blocking = holder and holder.is_waiting and task is self._holder
+            self._ticks_blocked = self._ticks_blocked + 1 if is_blocking else 0
+            if self._ticks_blocked == BLOCKING_TICKS:
+                print(BLOCKING_WARNING, file=sys.stderr)
+        self._holder = task
+        return holder
 
     def _create_task(self, loop: Any, coroutine: Any, **options: Any) -> Any:
         task = asyncio.Task(coroutine, loop=loop, **options)

@@ -30,22 +30,16 @@ SHARED_HELPERS = ("multiprocessing.resource_tracker import", "multiprocessing.fo
 _SPAWN_LOCK = threading.RLock()  # the limit belongs to the whole process, so children start one at a time
 
 
-class EpisodeProcesses:
-    """The processes that one episode's agent has started, with all their descendants."""
+class TaggedProcesses:
+    """Child processes that have one tag, with all their descendants."""
 
     def __init__(self) -> None:
         self._tag = 2**62 + secrets.randbits(61)
         self._has_tagged = False
         self._untagged: list[psutil.Process] = []
-        self._is_closed = False
 
     def spawn(self, start: Callable[[], Any]) -> Any:
-        """Call `start`, which starts a child process, and make that child this episode's."""
-        if self._is_closed:
-            raise RuntimeError(
-                "A thread or task cannot start a process after the episode that started it has ended. "
-                "Start what several episodes share when the agent's file is imported."
-            )
+        """Call `start`, which starts a child process, and add that child. Hold `_SPAWN_LOCK` meanwhile."""
         parent, limits = os.getpid(), None
         try:
             if RLIMIT_LOCKS is not None:
@@ -61,12 +55,6 @@ class EpisodeProcesses:
             with suppress(psutil.Error):
                 self._untagged.append(psutil.Process(result[0] if isinstance(result, tuple) else result))
         return result
-
-    def close(self) -> bool:
-        """Let the episode start no more processes, and return whether it has started any."""
-        with _SPAWN_LOCK:
-            self._is_closed = True
-        return self._has_tagged or bool(self._untagged)
 
     def end(self) -> None:
         """Send the processes SIGTERM, then SIGKILL, and wait until they are gone."""
@@ -98,6 +86,30 @@ def _signal(processes: set[psutil.Process], send: Callable[[psutil.Process], Non
     for process in processes:
         with suppress(psutil.Error):
             send(process)
+
+
+class EpisodeProcesses:
+    """The processes that one episode's agent has started."""
+
+    def __init__(self) -> None:
+        self._started: TaggedProcesses | None = None
+        self._is_closed = False
+
+    def spawn(self, start: Callable[[], Any]) -> Any:
+        if self._is_closed:
+            raise RuntimeError(
+                "A thread or task cannot start a process after the episode that started it has ended. "
+                "Start what several episodes share when the agent's file is imported."
+            )
+        self._started = self._started or TaggedProcesses()
+        return self._started.spawn(start)
+
+    def take(self, close: bool) -> TaggedProcesses | None:
+        """Return the processes started since the last call, if any. With `close`, no more may start."""
+        with _SPAWN_LOCK:
+            started, self._started = self._started, None
+            self._is_closed |= close
+        return started
 
 
 # The episode whose code is running, or None for code that all episodes share. asyncio tasks inherit it.
@@ -149,12 +161,12 @@ def _tracked(start: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(start)
     def tracked(*args: Any, **kwargs: Any) -> Any:
-        call, owner = partial(start, *args, **kwargs), OWNER.get()
+        call = partial(start, *args, **kwargs)
         if os.getpid() != worker:  # in a forked child, which passes on the tag that it has
             return call()
-        is_shared = owner is None or any(helper in str(args[:1]) for helper in SHARED_HELPERS)
+        owner = None if any(helper in str(args[:1]) for helper in SHARED_HELPERS) else OWNER.get()
         with _SPAWN_LOCK:
-            return call() if is_shared or not owner else owner.spawn(call)
+            return owner.spawn(call) if owner else call()
 
     return tracked
 
