@@ -1,4 +1,4 @@
-"""The HTTP server through which agents call the policy. It hands each call to the episode that owns the key."""
+"""The HTTP server through which agents call the policy. Each call goes to the episode that owns its key."""
 
 import asyncio
 import logging
@@ -86,7 +86,7 @@ class Endpoint:
         self.base_url = f"http://{HOST}:{self._loop.start(self._listen()).result()}/v1"
 
     def open(self, on_call: Callable[[Exchange], None]) -> str:
-        """Return a new API key. `on_call` gets each of its calls on the server's thread, and must not block."""
+        """Return a new API key. `on_call` gets its calls on the server's thread, and must not block."""
         key = f"sk-padless-{secrets.token_hex(24)}"
         self._keys[key] = _KeyState(on_call)
         return key
@@ -144,9 +144,8 @@ class Endpoint:
                 return web.json_response(model)
         raise CallRefused(
             f"padless serves POST /v1/chat/completions and GET /v1/models, and not {request.method} "
-            f"{request.path.replace(key, REDACTED_KEY.decode())[:80]}. Make the agent use the Chat Completions "
-            'API. In the OpenAI Agents SDK, use OpenAIChatCompletionsModel or set_default_openai_api("chat_'
-            'completions").',
+            f"{request.path.replace(key, REDACTED_KEY.decode())[:80]}. Make the agent use the Chat "
+            "Completions API, as OpenAIChatCompletionsModel does in the OpenAI Agents SDK.",
             code="unknown_url",
             status=404,
         )
