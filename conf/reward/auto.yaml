@@ -2,4 +2,4 @@
 # Otherwise it means no reward, so GRPO and PPO need you to choose one, unless an environment gives the
 # reward.
 weights:
-  f1: ${default:null,{cities:1.0}}
+  f1: ${default:0.0,{cities:1.0}}

@@ -90,6 +90,16 @@ def test_a_resume_keeps_the_checkpoints_defaults_except_those_that_depend_on_the
     assert resolved("grpo", "env=tools rollout.forfeit=true", stored)["rollout"]["forfeit"]
 
 
+@pytest.mark.parametrize(
+    "recipe", ["sft", "dpo", "kto", "reward_model", "grpo", "ppo", "distill", "generate"]
+)
+def test_hydra_can_resolve_the_typed_config_as_its_resolve_flag_does(recipe):
+    register_defaults(read_bundled_schema(recipe).schema)
+    with initialize_config_dir(str(bundled("conf")), version_base="1.3"):
+        OmegaConf.resolve(config := compose(recipe, ["data=file", "data.path=x"]))
+    assert not config.reward.weights.get("f1")
+
+
 def resolved(recipe, overrides, stored):
     register_defaults(read_bundled_schema(recipe).schema)
     with initialize_config_dir(str(bundled("conf")), version_base="1.3"):

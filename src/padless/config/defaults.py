@@ -178,7 +178,7 @@ def _choose_auto_reward(weights: Tree, resolved: DictConfig, from_rewards: bool)
         return
     if resolved.env.name != "none":  # the environment gives the reward
         del weights["f1"]
-    elif resolved.reward.weights.f1 is None:
+    elif not resolved.reward.weights.f1:
         del weights["f1"]
         if resolved.eval_only and from_rewards and not weights:  # so that there is a score to look at
             weights["f1"] = 1.0
