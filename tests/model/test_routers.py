@@ -62,7 +62,8 @@ def assert_exact(learner, model, batch, **options):
 
 
 def test_the_reference_load_balancing_loss_equals_transformers_aux_loss_on_a_padded_batch():
-    model, sequences = stock(), awkward_batch().sequences
+    # A copy, since `output_router_logits` leaves hooks on the model that torch.compile cannot trace.
+    model, sequences = copy.deepcopy(stock()), awkward_batch().sequences
     ids = pad_sequence([torch.tensor(s.tokens.tolist()) for s in sequences], True, padding_value=-1)
     theirs = model(ids.clamp(min=0), attention_mask=(ids >= 0).long(), output_router_logits=True).aux_loss
     assert oracle.load_balancing(model, sequences).item() == pytest.approx(theirs.item(), rel=1e-6)
