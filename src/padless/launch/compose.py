@@ -47,6 +47,7 @@ from padless.launch.recipe_schema import (
 )
 from padless.launch.torchrun import SERVER_OPTIONS, SERVER_URLS
 from padless.launch.typos import check_for_typos
+from padless.launch.unread_keys import refuse_unread_keys
 from padless.parallel.ranks import Ranks
 from padless.run.build import run_recipe
 from padless.run.invocation import Invocation, find_resume_point
@@ -111,6 +112,7 @@ def compose_run(recipe: Recipe[C], command_line: CommandLine) -> RunSetup[C]:
 def resolve_job(recipe: Recipe[C], raw: DictConfig, invocation: Invocation, ranks: Ranks) -> RunSetup[C]:
     """Turn the config that Hydra composed into a typed, validated one."""
     cfg, invocation = resolve_config(recipe, raw, invocation, ranks)
+    refuse_unread_keys(recipe, cfg, invocation)
     return RunSetup(cfg, recipe.spec(cfg), invocation, ranks)
 
 

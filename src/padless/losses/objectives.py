@@ -57,7 +57,10 @@ def dpo_loss(
     }
     if cfg.nll_weight:
         if sft_weights is None:
-            raise ValueError("loss=orpo and loss.sft_weight need `sft_weights=chosen_weights(mask)`.")
+            raise UserError(
+                "loss=orpo and loss.sft_weight need the recipe to pass `sft_weights=chosen_weights(mask)` to "
+                "dpo_loss, as padless's dpo.py does."
+            )
         total = total + cfg.nll_weight * sft_loss(logprobs, sft_weights).total
         metrics["nll"] = Mean.of(-logprobs[0::2], mask[0::2])
     return Loss(total, metrics)
