@@ -11,7 +11,6 @@
 
 Unlike in the papers, the reference model is never updated, and DAPO resamples a bounded number of times.
 With an environment, a "sequence" above is an episode: the tokens that were sampled in all its turns.
-With loss.turn_discount, each turn has its own A, from its discounted return and the group's at that turn.
 loss.top_entropy_quantile zeroes A at low-entropy tokens, and loss.entropy_coef rewards the others' entropy.
 
     python examples/sft_in_grpo.py sft_weight=0.5
@@ -31,7 +30,6 @@ from padless.losses import (
     policy_loss,
     sft_loss,
     token_weights,
-    top_quantile,
     turn_advantages,
 )
 from padless.rollout import Rollout, resample
@@ -50,13 +48,20 @@ class Config(RunConfig):
             raise UserError("rollout.group_size must be at least 2: a sample is judged against its group.")
 
 
+def token_advantages(rollout: Rollout, rewards: Tensor, cfg: GRPOLossConfig) -> Tensor:
+    """Compare each episode with its group: as a whole, `[N, 1]`, or turn by turn, `[N, R]`."""
+    if cfg.turn_discount is None:
+        return group_advantages(rewards, cfg.scale_by_std)[:, None]
+    by_turn = turn_advantages(rollout.split_by_turn(rewards), cfg.turn_discount, cfg.scale_by_std)
+    return by_turn.gather(1, rollout.batch.turn_index)
+
+
 @recipe(Config, config="grpo", reads="prompts")
 def main(cfg: Config, run: Run) -> None:
     policy = run.policy
     reference = run.models.reference() if cfg.loss.beta else None
     objective = partial(policy_loss, cfg=cfg.loss)
-    limit, discount = cfg.rollout.max_new_tokens, cfg.loss.turn_discount
-    bonus, quantile = cfg.loss.entropy_coef, cfg.loss.top_entropy_quantile
+    limit, bonus = cfg.rollout.max_new_tokens, cfg.loss.entropy_coef
 
     def explore(step: Step) -> tuple[Rollout, Tensor]:
         rollout = run.rollout(step)
@@ -65,18 +70,15 @@ def main(cfg: Config, run: Run) -> None:
     for step in run.steps():
         draw = partial(explore, step)
         rollout, rewards = draw()  # rewards: [prompts, group_size]
-        rollout, rewards = resample(rollout, rewards, draw, cfg.loss.resample_rounds, discount)
+        rollout, rewards = resample(rollout, rewards, draw, cfg.loss.resample_rounds, cfg.loss.turn_discount)
         batch, mask = rollout.batch, rollout.loss_mask(cfg.loss.mask_truncated)
 
         rewards += overlong_penalty(rollout.longest_turns, limit, cfg.loss.overlong_fraction).view_as(rewards)
-        advantages = group_advantages(rewards, cfg.loss.scale_by_std)  # [N]
-        if discount is not None:
-            by_turn = turn_advantages(rollout.split_by_turn(rewards), discount, cfg.loss.scale_by_std)
-            advantages = by_turn.gather(1, batch.turn_index)
-        advantages = advantages.reshape(len(batch), -1) * mask  # [N, R]
+        advantages = token_advantages(rollout, rewards, cfg.loss) * mask  # [N, R]
 
         # Rows whose gradient would be zero are skipped. They still count in the loss's denominators.
-        idle = ~(mask if reference or bonus else advantages).any(-1)
+        has_gradient = mask if reference or bonus else advantages != 0
+        idle = ~has_gradient.any(-1)
         reference_logprobs = reference.score(batch, skip=idle) if reference else None  # [N, R]
 
         # In the first update, p_old equals p. Each later minibatch is scored in the layout of its update,
@@ -85,10 +87,8 @@ def main(cfg: Config, run: Run) -> None:
         old_logprobs = [None, *(policy.score(batch.select(rows), skip=idle[rows]) for rows in updates[1:])]
 
         for rows, old in zip(updates, old_logprobs):
-            minibatch, kept = batch.select(rows), mask[rows]
-            if quantile < 1:  # the threshold is over all tokens of the update, so it takes a pass of its own
-                _, entropy = policy.score(minibatch, skip=~kept.any(-1), with_entropy=True)
-                kept = top_quantile(entropy, kept, quantile)
+            minibatch = batch.select(rows)
+            kept = policy.high_entropy_tokens(minibatch, mask[rows], cfg.loss.top_entropy_quantile)
             replies = run.reply_batch(rollout.examples(rows), cfg.reply_column)
             sft = LossTerm(replies, sft_loss, weights=cfg.sft_weight * token_weights(replies.loss_mask))
             update = policy.update(

@@ -190,6 +190,8 @@ class Episode:
         example: The example that the prompt came from.
         unscored: Set by `run.reward` if no reward gave the episode a score.
         turn_rewards: With an environment, the reward that it gave for each turn.
+        turns_are_credited: Set when `Rollout.turn_rewards` is read. From then on, episodes that differ only
+            in those rewards are a learning signal.
         forfeits: Whether `rollout.forfeit` gives the episode the lowest reward. By default it does if the
             episode hit a token limit.
     """
@@ -209,6 +211,7 @@ class Episode:
     unscored: bool = False
     turn_rewards: tuple[float, ...] = ()
     example: Example | None = None
+    turns_are_credited: bool = False
     forfeits: bool | None = None
 
     def __post_init__(self) -> None:

@@ -30,7 +30,7 @@ from padless.losses.additivity import (
     loss_identity,
     rows_to_check,
 )
-from padless.losses.reduction import Loss, Mean, sum_metrics
+from padless.losses.reduction import Loss, Mean, sum_metrics, top_quantile
 from padless.losses.term import LossTerm, check_rows, join_terms
 
 if TYPE_CHECKING:  # recipes import this module before their first output, and these are slow to import
@@ -88,6 +88,7 @@ class Learner:
         veto: Given the loss's metrics in a step's first update, returns a reason to stop the run, or None.
         updates: The number of updates so far in the current step.
         moved_in_step: Whether the weights may have changed in this step, even by an update that then failed.
+        has_other_loss: Whether an update in this process has had `extra_losses` or has read the entropy.
     """
 
     weights: ParallelModel[Any]
@@ -99,6 +100,7 @@ class Learner:
     veto: Callable[[dict[str, float]], str | None] = lambda _: None
     updates: int = 0
     moved_in_step: bool = False
+    has_other_loss: bool = False
     _checked_losses: set[Hashable] = field(default_factory=set, init=False)
 
     @property
@@ -149,6 +151,16 @@ class Learner:
         if skip is not None:
             columns.masked_fill_(skip[:, None], 0)
         return (columns[0], columns[1]) if with_entropy else columns[0]
+
+    def high_entropy_tokens(self, batch: Batch, mask: Tensor, share: float) -> Tensor:
+        """Return the `share` of the tokens in the `[N, R]` `mask` at which the model's entropy is highest.
+
+        The threshold is over the whole batch, so a share below 1 takes a forward pass.
+        """
+        if share >= 1:
+            return mask
+        _, entropy = self.score(batch, skip=~mask.any(-1), with_entropy=True)
+        return top_quantile(entropy, mask, share)
 
     def update(
         self,
@@ -211,6 +223,7 @@ class Learner:
         self.moved_in_step = True
         self.optimizer.step(norm)
         self.updates += 1
+        self.has_other_loss |= with_entropy or bool(extra_losses)
         metrics = {"loss": total, "grad_norm": norm, "lr": self.optimizer.lr}
         if self.router_loss:
             metrics["aux_loss"] = self.router_loss.value

@@ -12,7 +12,7 @@ from padless.checkpoints.load import read_tensors
 from padless.model.heads import Critic
 from padless.selftest import oracle
 from tests.building import sequence
-from tests.recipes.lab import assert_same_run, finish, lines, logged_steps, saved, wait_for, weights
+from tests.recipes.lab import assert_same_run, edited, finish, lines, logged_steps, saved, wait_for, weights
 from tests.recipes.test_docs import copy_with_chatml_tokens
 from tests.tiny import CHAT_TEMPLATE, tiny_model
 
@@ -201,7 +201,7 @@ class Environment:
 """
 
 
-def test_equal_totals_with_different_turns_are_a_signal_only_with_a_turn_discount(lab, tmp_path):
+def test_equal_totals_with_different_turns_are_a_signal_only_if_the_recipe_credits_turns(lab, tmp_path):
     work = prepare(tmp_path / "work").parent
     (work / "game.py").write_text(FIXED_TOTAL)
     settings = [*SETTINGS, "reward=none", "reward.path=null", "train.max_steps_without_signal=1"]
@@ -220,6 +220,11 @@ def test_equal_totals_with_different_turns_are_a_signal_only_with_a_turn_discoun
     lab.run(
         "ppo", work / "ppo", *settings, "loss.turn_discount=1", "rollout.group_size=1", "train.batch_size=4"
     )
+
+    assert "no learning signal" in lab.run("ppo", work / "ppo_totals", *settings, fails=True).stderr
+    first_turn = "group_advantages(rollout.turn_rewards[:, 0].view_as(rewards), "
+    script = edited("grpo", "group_advantages(rewards, ", first_turn, work)
+    assert "learning signal" not in lab.run("grpo", work / "own", *settings, script=script).stdout
 
 
 def test_a_run_that_is_killed_or_whose_environment_fails_resumes_exactly(lab, tmp_path):

@@ -132,6 +132,12 @@ def test_the_state_survives_a_stop_or_an_error_at_any_point_of_a_step(lab, unint
     assert len(list(folder.glob("checkpoints/step_000004/run_state_*"))) == 1
 
 
+def test_a_step_that_fails_before_the_recipes_first_use_of_the_state_is_not_saved(lab, tmp_path):
+    end = "        assert step.number < 1\n        run.state['last'] = step.number\n\n\nif __name__"
+    lab.run("sft", tmp_path / "run", script=edited("sft", "\n\nif __name__", end, tmp_path), fails=True)
+    assert not saved(tmp_path / "run")
+
+
 def test_a_branch_keeps_the_state_and_a_reset_or_damage_is_refused(lab, uninterrupted, tmp_path):
     checkpoint = uninterrupted[0] / "checkpoints/step_000002"
     branch = f"checkpoint.branch={checkpoint}"

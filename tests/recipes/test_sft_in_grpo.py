@@ -2,6 +2,7 @@
 
 from statistics import fmean, stdev
 
+import pytest
 import torch
 
 from padless.checkpoints.load import read_tensors
@@ -58,3 +59,12 @@ def test_the_gradient_on_two_ranks_matches_the_oracle_and_each_prompt_is_compute
     assert metrics["padding/skipped_tokens"] == 0
     responses = sum(each.response_length for each in samples + replies)
     assert metrics["padding/computed_tokens"] <= sum(map(len, prompts.values())) + responses
+
+
+@pytest.mark.parametrize("script", ["examples/sft_in_grpo.py", "recipes/grpo.py"])
+def test_equal_rewards_only_warn_if_another_loss_trains_the_policy(script, lab, tmp_path):
+    (tmp_path / "zero.py").write_text("def reward(prompt, completion):\n    return 0.0\n")
+    settings = ["reward.path=zero.py", "train.max_steps_without_signal=1", "train.max_steps=2"]
+    settings += ["eval.max_examples=0", f"loss.entropy_coef={0 if 'sft' in script else 0.1}"]
+    shown = lab.run("grpo", tmp_path / "run", *settings, script=ROOT / script).stdout
+    assert shown.count("not from rewards") == 2 and lines(tmp_path / "run")[-1]["train/grad_norm"] > 0

@@ -30,6 +30,7 @@ def uninterrupted(lab, tmp_path_factory):
     [
         ("        batch = Batch", "        assert step.number < 4, 'a bug'\n", 3),
         ("\n\nif __name__", "        assert step.number < 4, 'a bug'\n", 4),  # after the step's only update
+        ("\n\nif __name__", "        assert step.number < 1, 'a bug'\n", 1),
     ],
 )
 def test_a_bug_in_a_recipe_loses_no_step_and_may_be_fixed_before_resuming(

@@ -53,6 +53,8 @@ class Rollout:
 
         The last turn's includes the reward from `get_reward`. Without an environment, they are all 0.
         """
+        for episode in self.episodes:
+            episode.turns_are_credited = True
         turns = max([1, *(len(episode.turn_lengths) for episode in self.episodes)])
         return torch.tensor(
             [[*e.turn_rewards, *[0.0] * (turns - len(e.turn_rewards))] for e in self.episodes]

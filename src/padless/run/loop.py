@@ -84,6 +84,8 @@ class TrainingLoop:
             invocation.origin.checkpoint, invocation.origin.state.get("run_state")
         )
         self.run_state = self._snapshot.restore(self.ranks.device)
+        # An empty state may only mean that the recipe has not reached the line that fills it.
+        self._names_state = invocation.script.is_file() and b"run.state" in invocation.script.read_bytes()
 
         self._metric_fns: tuple[ExamplesMetricFn | None, BatchMetricFn | None] = None, None
         self._current_step: Step | None = None  # yielded to the recipe, and not yet counted
@@ -128,7 +130,7 @@ class TrainingLoop:
             self._end_step(step)
             self._rollouts.check_tools()
             if self.state.step < self.last_step:
-                require_signal(self.state, self.cfg, self._unscored_steps)
+                self._check_signal()
             require_prefetched_rollout(step, self.cfg.engine)
 
     def finish(self) -> None:
@@ -149,8 +151,7 @@ class TrainingLoop:
         if "model" not in exported:
             console.say("The policy is still the starting model, so it is not saved.")
         preview_after = sample_preview(self.job, self.models.policy.weights)
-        if warning := no_signal_warning(self.state, self.cfg):
-            console.say(warning)
+        self._warn_of_no_signal()
         if logger.folder:
             completion_before = (logger.metadata.get("showcase") or [None])[-1]
             console.print_closing_table(logger.folder.history(), completion_before, preview_after, exported)
@@ -182,10 +183,9 @@ class TrainingLoop:
         step = self._current_step
         if step and self.is_mid_step():
             updates_made = {learner.updates for learner in self.models.trained.values()}
-            # The code after the error may have been about to change `run.state` or to move a reference. Until
-            # a step has run to its end, it is not known whether the recipe uses `run.state`.
-            has_state = self.run_state or self._snapshot.entry["values"] or self.models.moving
-            may_be_unfinished = any(self.ranks.gather(bool(has_state))) or not self.state.step
+            # The code after the error may have been about to change `run.state` or to move a reference.
+            has_state = self._names_state or self.run_state or self._snapshot.entry["values"]
+            may_be_unfinished = any(self.ranks.gather(bool(has_state or self.models.moving)))
             if updates_made == {step.updates_planned} and not may_be_unfinished:
                 self._count_step(step)
                 self._log_step()
@@ -307,13 +307,24 @@ class TrainingLoop:
         state.evaluation_due = is_last or _is_multiple(step.number, self.cfg.eval.every)
 
         needs_reward = self.job.spec.needs_reward
-        if not needs_reward or has_signal(state.metrics, step.rewards):
-            state.had_signal = True
+        if not state.had_signal:
+            state.had_signal = not needs_reward or any(self.ranks.gather(has_signal(state.metrics, step)))
         is_unscored = needs_reward and nothing_scored(state.metrics, "rollout")
         self._unscored_steps = self._unscored_steps + 1 if is_unscored else 0
         for learner in self._changing_models:
             learner.moved_in_step = False
         self.logger.write_samples(SAMPLES, step.samples)
+
+    def _check_signal(self) -> None:
+        """Stop a run whose rewards teach it nothing, or warn once if another loss still trains the policy."""
+        has_other_loss = self.models.policy.has_other_loss
+        require_signal(self.state, self.cfg, self._unscored_steps, has_other_loss)
+        if self.state.step == self.cfg.train.max_steps_without_signal:
+            self._warn_of_no_signal()
+
+    def _warn_of_no_signal(self) -> None:
+        if warning := no_signal_warning(self.state, self.cfg, self.models.policy.has_other_loss):
+            self.logger.console.say(warning)
 
     def _performance_metrics(self, step: Step) -> Metrics:
         """Return the step's time and throughput, and the highest peak memory of any rank."""

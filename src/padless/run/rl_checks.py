@@ -1,5 +1,10 @@
 """Stops an RL run that cannot learn, and says why: equal rewards, no scores, or the wrong model on vLLM."""
 
+from itertools import chain
+
+import numpy as np
+
+from padless.batch import Episode
 from padless.chat.tokenizer import ChatTokenizer
 from padless.config import EngineConfig, RunConfig
 from padless.errors import NoSignal, UnsuitableDefault, UserError
@@ -11,26 +16,35 @@ from padless.run.state import TrainState
 from padless.run.step import Step
 
 
-def has_signal(metrics: dict[str, float], rewards: list[tuple[float, ...]]) -> bool:
+def has_signal(metrics: dict[str, float], step: Step) -> bool:
     """Return whether a step had a learning signal: rewards that differ, and a nonzero gradient.
 
     A nonzero gradient alone is not enough, because PPO also gets one from the noise in its critic.
     """
+    groups = [[_credited_rewards(*scored) for scored in group] for group in step.scored_groups]
+    rewards = list(chain(*groups))
     all_equal = len(rewards) > 1 and len(set(rewards)) == 1
-    if all_equal or metrics.get("rollout/equal_groups") == 1 or nothing_scored(metrics, "rollout"):
+    equal_in_groups = metrics.get("rollout/equal_groups") == 1 and all(len(set(g)) < 2 for g in groups)
+    if all_equal or equal_in_groups or nothing_scored(metrics, "rollout"):
         return False
     return metrics.get("train/grad_norm") != 0
 
 
-def require_signal(state: TrainState, cfg: RunConfig, unscored_steps: int) -> None:
+def _credited_rewards(episode: Episode, total: float) -> tuple[float, ...]:
+    """Return the episode's total reward, followed by its turns' rewards if the recipe tells them apart."""
+    return total, *np.trim_zeros(episode.turn_rewards if episode.turns_are_credited else (), "b")
+
+
+def require_signal(state: TrainState, cfg: RunConfig, unscored_steps: int, has_other_loss: bool) -> None:
     """Raise if the policy has had nothing to learn from for `train.max_steps_without_signal` steps.
 
     That is so if the rewards have never differed within a group, or if a reward has stopped returning scores,
     as when an LLM judge's server is down. `unscored_steps` counts the latest steps in a row in which no
-    sample had a score.
+    sample had a score. With `has_other_loss`, equal rewards are no reason to stop: SFT or an entropy bonus
+    may be there to lead the policy to its first rewards.
     """
     limit = cfg.train.max_steps_without_signal
-    if limit and state.step >= limit and _never_had_signal(state):
+    if limit and state.step >= limit and _never_had_signal(state) and not has_other_loss:
         cause = _explain_no_signal(state.metrics, cfg)
         raise NoSignal(f"{state.step} steps have given the policy no learning signal. {cause}")
     if unscored_steps == limit:
@@ -40,11 +54,14 @@ def require_signal(state: TrainState, cfg: RunConfig, unscored_steps: int) -> No
         )
 
 
-def no_signal_warning(state: TrainState, cfg: RunConfig) -> str | None:
-    """Return a warning if the run ended with no learning signal before `train.max_steps_without_signal`."""
-    if cfg.train.max_steps_without_signal and _never_had_signal(state):
-        return f"No step gave the policy a learning signal. {_explain_no_signal(state.metrics, cfg)}"
-    return None
+def no_signal_warning(state: TrainState, cfg: RunConfig, has_other_loss: bool) -> str | None:
+    """Return a warning if no step's rewards have given a learning signal, for a run that was not stopped."""
+    if not (cfg.train.max_steps_without_signal and _never_had_signal(state)):
+        return None
+    cause = _explain_no_signal(state.metrics, cfg)
+    if has_other_loss:
+        return f"So far the policy has learnt only from its entropy or added loss, not from rewards. {cause}"
+    return f"No step gave the policy a learning signal. {cause}"
 
 
 def _never_had_signal(state: TrainState) -> bool:

@@ -138,12 +138,9 @@ class RolloutManager:
                 episode.unscored = isnan(total)
         step.log(scored.metrics)
         step.samples += scored.samples_at(step.number)
-        by_turn = self.cfg.turn_discount is not None
-        step.rewards += [
-            (total, *np.trim_zeros(episode.turn_rewards if by_turn else (), "b"))
-            for episode, total in zip(rollout.episodes, scored.totals)
-            if not isnan(total)
-        ]
+        totals = iter(scored.totals)
+        for group in rollout.groups:
+            step.scored_groups.append([pair for pair in zip(group, totals) if not isnan(pair[1])])
         return scored.rewards
 
     def check_tools(self, is_only_step: bool = False) -> None:

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from padless.batch import Batch, Example
+from padless.batch import Batch, Episode, Example
 from padless.errors import UserError
 from padless.layout.padding_stats import PaddingStats
 from padless.losses.reduction import Mean, sum_metrics
@@ -30,7 +30,7 @@ class Step:
         self._means: dict[str, Mean] = {}
         self.padding = PaddingStats()
         self.samples: list[dict[str, Any]] = []  # rows for samples.jsonl, on the main rank
-        self.rewards: list[tuple[float, ...]] = []  # each episode's total, and its turns' if those count
+        self.scored_groups: list[list[tuple[Episode, float]]] = []  # episodes with a score, and that score
         self.batch: Batch | None = None  # the last one that was passed to `updates`
         self.updates_planned = 0
         self._draws: list[list[Example]] = []  # the sampler's batches
