@@ -133,6 +133,9 @@ def test_an_environment_from_a_notebook_trains_as_its_file_does(lab, tmp_path):
     (tool,) = runpy.run_path(staged["env.path"].strip('"'))["tools"]
     assert typing.get_type_hints(tool)["side"] == typing.Literal["left", "right"]
 
+    staged = dict(each.split("=", 1) for each in build_arguments({}, agent=lambda base_url, api_key: 7))
+    assert staged["env"] == "agent" and runpy.run_path(staged["env.path"].strip('"'))["run"]("", "") == 7
+
 
 @pytest.mark.parametrize(
     ("ending", "kind", "message"),

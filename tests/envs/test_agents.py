@@ -1,7 +1,9 @@
 """The agent's function in the worker: its arguments, results, clock, and the processes that it starts."""
 
+import itertools
 import sys
 import time
+from concurrent.futures import Future
 
 import psutil
 import pytest
@@ -12,16 +14,19 @@ from padless.worker.client import Worker
 from padless.worker.protocol import NO_ARGUMENTS
 from tests.envs.helpers import PATIENCE, example
 
-KEY = "sk-padless-1234"
-BOTH_KINDS = pytest.mark.parametrize("kind", ["", "async "])
+KEYS = (f"sk-padless-{number}" for number in itertools.count())
 
 
-def start(environments, **row):
-    return environments.run_agent(example(**row), 5, "http://127.0.0.1:1/v1", KEY, "policy")
+def start(environments, reply=None, **row):
+    """Start an episode, whose agent waits for the model until the future `reply` is done."""
+    future = environments.run_agent(example(**row), 5, "http://127.0.0.1:1/v1", key := next(KEYS), "policy")
+    if reply:
+        environments.pause_clock(key, reply)
+    return future
 
 
 def run(environments, **row):
-    return start(environments, **row)[1].result(PATIENCE)
+    return start(environments, **row).result(PATIENCE)
 
 
 def wait_for(condition):
@@ -47,7 +52,7 @@ def run(base_url, api_key, /, prompt, give=None, **rest):
     assert [run(agent, give=reward).reward for reward in (0.5, None, {"score": None})] == [0.5, None, None]
     with pytest.raises(EpisodeFailed, match=r"ValueError: cannot start --key=\*\*\* \(line 4\)") as failure:
         run(agent, give="error")
-    assert KEY not in str(failure.value.__cause__)
+    assert "sk-padless" not in str(failure.value.__cause__)
     for unusable in ("good", float("nan"), {"reward": 1}):  # a mistake in the code, which stops the run
         with pytest.raises(EnvironmentFailed, match="must return a finite number, a dict with") as failure:
             run(agent, give=unusable)
@@ -78,7 +83,7 @@ def test_a_wrong_signature_is_refused_at_start_up(source, message, load):
 def test_a_thousand_agents_run_at_once(source, load):
     agent = load(source, "agent", concurrency=1000)
     assert agent.reserve(1000).done() and not agent.reserve(1).done()
-    futures = [start(agent)[1] for _ in range(1000)]
+    futures = [start(agent) for _ in range(1000)]
     assert sorted(future.result(PATIENCE).reward for future in futures) == list(range(1000))
 
 
@@ -102,9 +107,8 @@ async def run(base_url, api_key, role):
         "agent",
         timeout=0.3,
     )
-    handle, calls = start(agent, role="calls")
-    agent.set_waiting(handle, True)
-    held_up, blocks, hangs = (start(agent, role=role)[1] for role in ("is held up", "blocks", "hangs"))
+    calls = start(agent, Future(), role="calls")
+    held_up, blocks, hangs = (start(agent, role=role) for role in ("is held up", "blocks", "hangs"))
     assert calls.result(PATIENCE).reward == held_up.result(PATIENCE).reward == 1
     for future in (blocks, hangs):
         with pytest.raises(EpisodeFailed, match=r"ran past env.timeout=0.3 s"):
@@ -173,17 +177,15 @@ def alive(pids):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets padless find a daemon")
-@BOTH_KINDS
+@pytest.mark.parametrize("kind", RUNS)
 def test_an_episode_ends_its_own_processes_and_no_others(kind, load, tmp_path):
     agent = load(STARTS_PROCESSES + RUNS[kind], "agent", timeout=1)
 
     def begin(name, end):
         (log := tmp_path / name).touch()
-        handle, future = start(agent, log=str(log), end=end)
-        agent.set_waiting(handle, True)
-        return handle, future, logged(log)
+        return (reply := Future()), start(agent, reply, log=str(log), end=end), logged(log)
 
-    handle, hanging, others = begin("other", "hangs")
+    reply, hanging, others = begin("other", "hangs")
     _, future, pids = begin("first", "returns")
     shared = future.result(PATIENCE).extra["shared"]
     assert not alive(pids)
@@ -195,7 +197,7 @@ def test_an_episode_ends_its_own_processes_and_no_others(kind, load, tmp_path):
         agent.abandon()  # as on Ctrl-C
         wait_for(lambda: not alive(others))
     else:
-        agent.set_waiting(handle, False)
+        reply.set_result(None)
         assert "ran past" in str(hanging.exception(PATIENCE)) and not alive(others)
         assert (tmp_path / "other.cleaned").exists()
     assert alive(shared) == shared

@@ -154,17 +154,15 @@ class Environments:
 
     def run_agent(
         self, example: Example, seed: int, base_url: str, api_key: str, model: str
-    ) -> tuple[int, Future[EnvResult]]:
-        """Call the agent's `run` for one episode. Return (the episode's id, the future result).
+    ) -> Future[EnvResult]:
+        """Call the agent's `run` for one episode. The future is done once its processes have ended too."""
+        endpoint = dict(zip(AGENT_ARGUMENTS, (base_url, api_key, model)))
+        return self._start(self._run_agent(example, seed, endpoint))
 
-        The future is done once the processes that the agent started have ended too.
-        """
-        handle, endpoint = next(self._handles), dict(zip(AGENT_ARGUMENTS, (base_url, api_key, model)))
-        return handle, self._start(self._run_agent(handle, example, seed, endpoint))
-
-    def set_waiting(self, handle: int, is_waiting: bool) -> None:
-        """Say whether an agent is waiting for the model. That time does not count towards `env.timeout`."""
-        self.worker.notify("set_waiting", handle, is_waiting)
+    def pause_clock(self, api_key: str, until: Future[Any]) -> None:
+        """Keep the time `until` a reply of the model from counting towards the timeout of the key's agent."""
+        self.worker.notify("count_model_calls", api_key, 1)
+        until.add_done_callback(lambda _: self.worker.notify("count_model_calls", api_key, -1))
 
     def no_call_error(self) -> EpisodeFailed:
         """Return the error for an agent that returned without having called the model."""
@@ -219,8 +217,8 @@ class Environments:
         opening, seconds = yield from self._call(handle, "reset", arguments, _parse_reset_result)
         return EnvResult(opening, seconds=seconds)
 
-    def _run_agent(self, handle: int, example: Example, seed: int, endpoint: dict[str, str]) -> Coroutine:
-        request = ("run_agent", handle, self._start_arguments(example, seed, endpoint), self.cfg.timeout)
+    def _run_agent(self, example: Example, seed: int, endpoint: dict[str, str]) -> Coroutine:
+        request = ("run_agent", self._start_arguments(example, seed, endpoint), self.cfg.timeout)
         [future] = self.worker.submit(request, "run", self.cfg.timeout)
         try:
             (reward, extra), seconds = yield from self._wait(future, "run", _parse_agent_result)

@@ -53,12 +53,15 @@ class AgentEpisodes:
     ) -> EpisodeCoroutine:
         """Run one episode, as `run_episode` does. Its API key works only until the agent's `run` returns."""
         endpoint, calls = self.endpoint, _EpisodeCalls(self, env, settings, seed)
-        key = endpoint.open(calls.receive)
+
+        def receive(exchange: Exchange) -> None:
+            env.environments.pause_clock(key, until=exchange.reply)
+            calls.receive(exchange)
+
+        key = endpoint.open(receive)
         try:
-            handle, agent = env.environments.run_agent(
-                example, env_seed, endpoint.base_url, key, endpoint.model
-            )
-            yield from calls.serve(agent, partial(env.environments.set_waiting, handle))
+            agent = env.environments.run_agent(example, env_seed, endpoint.base_url, key, endpoint.model)
+            yield from calls.serve(agent)
         finally:
             revoked = endpoint.revoke(key)
         yield revoked
@@ -105,12 +108,9 @@ class _EpisodeCalls:
         self._arrived.append(exchange)
         self._wake()
 
-    def serve(
-        self, agent: Future[EnvResult], set_waiting: Callable[[bool], None]
-    ) -> Generator[BackgroundRequest | Future[None], Any, None]:
-        """Answer calls until `agent` is done. `set_waiting` is told whether any call waits for the model."""
+    def serve(self, agent: Future[EnvResult]) -> Generator[BackgroundRequest | Future[None], Any, None]:
+        """Answer calls until `agent` is done."""
         agent.add_done_callback(lambda _: self._wake())
-        is_waiting = False
         while True:
             self._wake_up = Future()  # before looking for work, so that no wake-up is missed
             if agent.done():
@@ -121,8 +121,6 @@ class _EpisodeCalls:
                     yield from self._accept(exchange)
                 except CallRefused as refusal:
                     self._refuse(exchange, refusal)
-            if is_waiting != bool(self._unanswered):
-                set_waiting(is_waiting := not is_waiting)
             yield self._wake_up
 
     def _wake(self) -> None:

@@ -76,14 +76,13 @@ class _AgentRun:
     """One episode's call of the agent function."""
 
     call_id: int
-    handle: int
     timeout: float
     api_key: str
     processes: EpisodeProcesses = field(default_factory=EpisodeProcesses)
     interrupter: CallInterrupter = field(default_factory=CallInterrupter)
     generator: random.Random | None = None  # set when the agent calls `random.seed`
     has_started: bool = False
-    is_waiting: bool = False  # for the model
+    model_calls: int = 0  # that have not been answered yet
     seconds: float = 0.0  # that count towards the timeout
     interrupted_at: float = math.inf  # on the monotonic clock
     earlier_processes: TaggedProcesses | None = (
@@ -110,8 +109,8 @@ class AgentRunner:
         self._function, self._settings, self._reporter = function, settings, reporter
         self._main_executor, self._select_gpu = main_executor, loop.select_gpu
         self._loop: asyncio.AbstractEventLoop = loop.run_when_idle(main_executor)
-        # By handle. `dict.pop` is atomic, and only the thread that pops a run reports its end.
-        self._runs: dict[int, _AgentRun] = {}
+        # By API key. `dict.pop` is atomic, and only the thread that pops a run reports its end.
+        self._runs: dict[str, _AgentRun] = {}
         self._unreported: set[_AgentRun] = set()  # also has those whose processes are being ended
         self._task_owners: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self._interrupt_lock = threading.Lock()
@@ -127,11 +126,10 @@ class AgentRunner:
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, MAX_OPEN_FILES)), hard))
         threading.Thread(target=self._keep_time, daemon=True).start()
 
-    def start(self, call_id: int, handle: int, arguments: CallArguments, timeout: float | None) -> None:
-        """Start the agent function for the episode with the id `handle`, without waiting for it."""
-        self._runs[handle] = run = _AgentRun(
-            call_id, handle, timeout or math.inf, arguments.arguments["api_key"]
-        )
+    def start(self, call_id: int, arguments: CallArguments, timeout: float | None) -> None:
+        """Start the agent function for one episode, without waiting for it."""
+        run = _AgentRun(call_id, timeout or math.inf, arguments.arguments["api_key"])
+        self._runs[run.api_key] = run
         self._unreported.add(run)
         context = Context()
         context.run(CURRENT_EPISODE.set, run)
@@ -145,11 +143,14 @@ class AgentRunner:
         elif self._settings.main_thread:
             self._main_executor.submit(call)
         else:
-            threading.Thread(target=call, daemon=True).start()
+            try:
+                threading.Thread(target=call, daemon=True).start()
+            except RuntimeError as error:  # the system allows no more threads
+                self._end(run, "failed", self._reporter.describe_error(error))
 
-    def set_waiting(self, handle: int, is_waiting: bool) -> None:
-        if run := self._runs.get(handle):
-            run.is_waiting = is_waiting
+    def count_model_calls(self, api_key: str, change: int) -> None:
+        if run := self._runs.get(api_key):
+            run.model_calls += change
 
     def close_all(self) -> None:
         """Interrupt all agents. Each one's processes are ended once it has stopped."""
@@ -192,7 +193,7 @@ class AgentRunner:
 
     def _end(self, run: _AgentRun, event: str, content: Any = None) -> None:
         """End the episode's processes, and then report its result to the trainer."""
-        if not self._runs.pop(run.handle, None):
+        if not self._runs.pop(run.api_key, None):
             return
         if run.interrupter.interrupted:
             event, content = "stopped", None
@@ -234,13 +235,13 @@ class AgentRunner:
         A clock stands while its agent waits for the model, or for an event loop that other code is holding.
         """
         holder = self._watch_loop()
-        is_running = holder is not None and holder.handle in self._runs
+        is_running = holder is not None and holder.api_key in self._runs
         loop_is_held = is_running or not self._loop.is_running()
 
         runs = list(self._runs.values())
         for run in runs:
             is_held_up = loop_is_held and run.interrupter.is_awaiting and run is not holder
-            if run.has_started and not (run.is_waiting or is_held_up):
+            if run.has_started and not (run.model_calls or is_held_up):
                 run.seconds += seconds
             if run.seconds > run.timeout:
                 self._interrupt(run)
@@ -255,14 +256,14 @@ class AgentRunner:
             self._reporter.send("alive", -1)
 
     def _watch_loop(self) -> _AgentRun | None:
-        """Return the agent whose code is running on the event loop. Interrupt it if it blocks past its end."""
+        """Return the agent whose code holds the event loop, and interrupt it if it is out of time."""
         task = asyncio.current_task(self._loop)
         holder = self._task_owners.get(task) if task else None
         if holder and task is self._holder and holder.interrupter.interrupted:
             self._blocker = task  # cancelling has not stopped it, since it does not await
             signal.pthread_kill(threading.main_thread().ident or 0, WAKE_SIGNAL)
         if self._ticks_blocked < BLOCKING_TICKS:
-            is_blocking = holder and holder.is_waiting and task is self._holder
+            is_blocking = holder and holder.model_calls and task is self._holder
             self._ticks_blocked = self._ticks_blocked + 1 if is_blocking else 0
             if self._ticks_blocked == BLOCKING_TICKS:
                 print(BLOCKING_WARNING, file=sys.stderr)

@@ -126,10 +126,10 @@ class WorkerServer:
         with suppress(FailureReported), self._reporter.report_failure(call_id):
             self._agents.start(call_id, *request)
 
-    def set_waiting(self, _: None, handle: int, is_waiting: bool) -> None:
-        """Stop or restart the clock of an agent's timeout."""
+    def count_model_calls(self, _: None, api_key: str, change: int) -> None:
+        """Note that an agent's call of the model has begun (1) or been answered (-1)."""
         assert self._agents is not None, "no agent is loaded"
-        self._agents.set_waiting(handle, is_waiting)
+        self._agents.count_model_calls(api_key, change)
 
     def call_function(
         self,
