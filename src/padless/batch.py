@@ -166,6 +166,14 @@ class Completion:
         return later or [{"role": "assistant", "content": ""}]
 
 
+def last_conversation(calls: Any) -> list[int]:
+    """Return the indices of an agent's last call and of those that it continues, given `Completion.calls`."""
+    turns = [len(calls) - 1] if calls else []
+    while turns and (parent := calls[turns[-1]]["parent"]) is not None:
+        turns.append(parent)
+    return turns[::-1]
+
+
 @dataclass(eq=False)
 class Episode:
     """One sampled attempt at a prompt: one or more turns that get one reward, and one row of a `Batch`.

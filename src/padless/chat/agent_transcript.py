@@ -28,6 +28,7 @@ class AgentReply(NamedTuple):
     content: str  # without any stop string, and with the text of any malformed tool call
     calls: list[ToolCall]
     reasoning_tokens: int
+    malformed_calls: int
 
 
 class AgentTranscript(Transcript):
@@ -67,6 +68,7 @@ class AgentTranscript(Transcript):
             strip_stop(content, stop_string),
             calls[:1] if one_call or not self._format.allows_parallel_calls else calls,
             self._count_tokens_through(ids, parsed.reasoning) if parsed.reasoning else 0,
+            len(parsed.calls) - len(calls),
         )
         longer = self._copy()
         if stop_string in stop or reply.calls != calls:

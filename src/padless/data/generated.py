@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from padless.batch import Episode, Example
+from padless.batch import Episode, Example, last_conversation
 from padless.chat.fields import (
     format_ignore_override,
     is_null,
@@ -48,9 +48,12 @@ def build_generated_row(
     sample: Row, episode: Episode, example: Example, dataset: Examples, data: DataConfig, chat: ChatTokenizer
 ) -> Row:
     """Return a sample's line of the output file. `sample` is what a run logs in `samples.jsonl`."""
-    dialogue, first, last = restore_dialogue(example), episode.sequences[0], episode.sequences[-1]
+    calls, last = sample.get("calls"), episode.sequences[-1]
+    # An agent writes its own prompts, and `messages` is its last conversation.
+    dialogue = Dialogue([], []) if calls else restore_dialogue(example)
+    prompts = [sequence.tokens[: span.start] for sequence in episode.sequences for span in sequence.spans]
     added = {"end": episode.end, "turns": 1} | sample
-    added[PROMPT_DIGEST] = digest_prompt(first.tokens[: first.prompt_length])
+    added[PROMPT_DIGEST] = digest_prompt(prompts[last_conversation(calls)[0] if calls else 0])
     prefill = dialogue.prompt[-1]["content"] if dialogue.continues else ""
     optional = {
         "tools": sample.get("tools") or dialogue.tools,
@@ -64,14 +67,15 @@ def build_generated_row(
         added["messages"] = [*history, reply | {"content": prefill + sample["completion"]}]
         optional["ends_in_call"] = chat.end_of_turn != chat.end_of_call == chat.decode(last.tokens[-1:])
     added |= {name: value for name, value in optional.items() if value}
-    row = {name: added[name] for name in ADDED_COLUMNS if name in added}
+    names = (*ADDED_COLUMNS, "calls") if calls else ADDED_COLUMNS
+    row = {name: added[name] for name in names if name in added}
 
     columns = dataset.metadata["columns"]
     prompt_column = columns.get("prompt") or columns.get("messages") or columns.get("text") or "prompt"
     own = {prompt_column: example.prompt} if normalise_name(prompt_column) not in ADDED_COLUMNS else {}
     own |= {name: example.row.get(name) for name in dataset.metadata["row_columns"]}
     for name, value in own.items():
-        if normalise_name(name) in ADDED_COLUMNS:
+        if normalise_name(name) in names:
             while name in own or name in row:
                 name = f"data_{name}"
         row[name] = value
@@ -146,7 +150,7 @@ class GeneratedRowReader:
                 "`padless generate` wrote this row, so its `messages` are the finished dialogue. Remove "
                 f"{' and '.join(map(data.key, self._prompt_settings))}."
             )
-        dialogue_columns = {name: row[name] for name in ("messages", "turns", "end")}
+        dialogue_columns = {name: row[name] for name in ("messages", "turns", "end", "calls") if name in row}
         keep_sampled_replies(dialogue_columns, {}, data)
         messages = dialogue_columns["messages"]
         start = next(n for n, m in enumerate(messages) if m["role"] == "assistant" and m.get("weight") != 0)

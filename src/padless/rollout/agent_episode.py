@@ -16,7 +16,7 @@ from typing import Any
 from padless.agents.calls import CallRefused, ChatCall, ChatChoice, ChatReply, ContextTooLong, Exchange
 from padless.agents.endpoint import Endpoint
 from padless.agents.requests import OVERRIDDEN
-from padless.batch import End, Episode, Example, Messages
+from padless.batch import End, Episode, Example, Messages, last_conversation
 from padless.chat.agent_transcript import (
     AgentPrompt,
     AgentTranscript,
@@ -24,6 +24,7 @@ from padless.chat.agent_transcript import (
     ReplyTree,
     digest,
 )
+from padless.chat.transcript import restore_dialogue
 from padless.engines.interface import Request, derive_seed
 from padless.envs.environments import MAX_CHARACTERS_PER_TOKEN, EnvResult, EpisodeFailed
 from padless.errors import UserError
@@ -53,6 +54,7 @@ class AgentEpisodes:
     ) -> EpisodeCoroutine:
         """Run one episode, as `run_episode` does. Its API key works only until the agent's `run` returns."""
         endpoint, calls = self.endpoint, _EpisodeCalls(self, env, settings, seed)
+        task = _with_prompt_template(example) if env.transcripts.data.prompt_template else example
 
         def receive(exchange: Exchange) -> None:
             env.environments.pause_clock(key, until=exchange.reply)
@@ -60,12 +62,18 @@ class AgentEpisodes:
 
         key = endpoint.open(receive)
         try:
-            agent = env.environments.run_agent(example, env_seed, endpoint.base_url, key, endpoint.model)
+            agent = env.environments.run_agent(task, env_seed, endpoint.base_url, key, endpoint.model)
             yield from calls.serve(agent)
         finally:
             revoked = endpoint.revoke(key)
         yield revoked
         return calls.to_episode(example, agent)
+
+
+def _with_prompt_template(example: Example) -> Example:
+    """Return the example with its prompt as `data.prompt_template` has formatted it."""
+    messages = restore_dialogue(example).prompt
+    return replace(example, prompt=messages[-1]["content"] if isinstance(example.prompt, str) else messages)
 
 
 @dataclass(eq=False)
@@ -87,6 +95,7 @@ class _Turn:
     transcript: AgentTranscript
     is_sampled: bool = False
     choice: ChatChoice | None = None
+    malformed_calls: int = 0
 
 
 class _EpisodeCalls:
@@ -114,7 +123,7 @@ class _EpisodeCalls:
         while True:
             self._wake_up = Future()  # before looking for work, so that no wake-up is missed
             if agent.done():
-                return
+                break
             while self._arrived:
                 exchange = self._arrived.popleft()
                 try:
@@ -122,6 +131,9 @@ class _EpisodeCalls:
                 except CallRefused as refusal:
                     self._refuse(exchange, refusal)
             yield self._wake_up
+        for turn in self._turns.values():
+            if not turn.is_sampled:  # nobody waits for it, so let the engine end it with its next token
+                turn.request.max_new_tokens = len(turn.request.ids) + 1
 
     def _wake(self) -> None:
         with suppress(InvalidStateError):  # it is awake already
@@ -205,6 +217,7 @@ class _EpisodeCalls:
             request.ids, request.ended, request.stop, not asked.parallel_tool_calls, turn.id
         )
         self._replies.add(turn.call.prompt.context, turn.id, reply, turn.transcript)
+        turn.malformed_calls = reply.malformed_calls
         texts = [self._settings.detokenizer.decode([token]) for token in request.ids if asked.logprobs]
         turn.choice = ChatChoice(
             reply.content,
@@ -228,29 +241,26 @@ class _EpisodeCalls:
         turns = [received[name] for name in ordered]
         end, result, forfeits = self._judge_outcome(agent, turns)
 
-        messages: Messages = []
-        num_prompt_messages, tools = 0, None
-        if turns:
-            messages, tools = turns[-1].transcript.messages, turns[-1].call.exchange.call.tools
-            first = turns[-1]
-            while first.call.prompt.parent in received:
-                first = received[first.call.prompt.parent]
-            num_prompt_messages = len(first.transcript.messages) - 1
+        records = _log_records(turns)
+        first = records[last_conversation(records)[0]] if turns else {"messages": []}
         episode = build_episode(
             replace(example, prompt=example.prompt or _first_user_text(turns)),  # data=env has no prompt
             [turn.request for turn in turns],
             end,
             self._settings,
-            messages=messages,
-            prompt_messages=num_prompt_messages,
-            tools=tools,
-            calls=_log_records(turns),
+            messages=turns[-1].transcript.messages if turns else [],
+            prompt_messages=len(first["messages"]),
+            tools=first.get("tools"),
+            calls=records,
             reward=result.reward,
             reward_extra=result.extra,
         )
         return replace(
             episode,
-            tool_calls=sum(len(turn.choice.tool_calls) for turn in turns if turn.choice),
+            tool_calls=sum(
+                len(turn.choice.tool_calls) + turn.malformed_calls for turn in turns if turn.choice
+            ),
+            tool_errors=sum(turn.malformed_calls for turn in turns),
             seconds=result.seconds,
             turn_rewards=(*[0.0] * (len(turns) - 1), result.reward or 0.0) if turns else (),
             forfeits=forfeits,

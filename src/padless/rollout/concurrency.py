@@ -88,6 +88,7 @@ async def run_episodes_async(
                         await sample(awaited, group_id)
                     elif isinstance(awaited, BackgroundRequest):
                         tasks.append(group.create_task(sample_in_background(awaited, group_id)))
+                        awaited = None
                     else:
                         with suppress(UserError):  # `_resume` raises it, with the episode's name
                             await asyncio.wrap_future(awaited)

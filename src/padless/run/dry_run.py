@@ -163,7 +163,7 @@ def _summarise(job: Job, planner: Planner, memory_text: str | None) -> dict[str,
             "skipped; assume.completion_length sets their length"
         )
         if job.max_turns:
-            rows["assumes"] += ". No episode is run: these are first turns, without reset's text or tools"
+            rows["assumes"] += ". No episode is run: each is taken as one reply to the dataset's prompt alone"
     return rows
 
 

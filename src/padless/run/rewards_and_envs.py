@@ -166,6 +166,10 @@ class RewardsAndEnv:
         from padless.agents.endpoint import Endpoint
         from padless.rollout.agent_episode import AgentEpisodes
 
+        if (data := self.source.data).system_prompt:
+            raise UserError(
+                f"An agent writes its own system message, so set {data.key('system_prompt')}=null."
+            )
         if AgentEpisodes not in self._loaded:
             endpoint = Endpoint(self.job.cfg.model.name_or_path, self._ranks)
             self._resources.callback(endpoint.close)
