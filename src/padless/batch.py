@@ -182,7 +182,8 @@ class Episode:
 
     Attributes:
         sequences: The episode's tokens. There is more than one sequence if the chat template rewrote the
-            history between turns, for example by dropping earlier reasoning.
+            history between turns, for example by dropping earlier reasoning, or if an agent held several
+            conversations.
         logprobs: `[sampled tokens]`, the log-prob with which the engine sampled each token.
         end: Why the episode ended: "done", "cut_off", "out_of_turns", "out_of_room", "dropped" or "failed".
         entropy: The entropy of the sampling distribution, summed over the sampled tokens.

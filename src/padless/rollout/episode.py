@@ -143,8 +143,8 @@ def build_episode(
     # Each turn's prompt is a view of the merged sequence, so that the history is stored only once.
     prompts = [sequence.tokens[: span.start] for sequence in sequences for span in sequence.spans]
     turns = tuple(Turn(prompt, request.ids) for prompt, request in zip(prompts, requests))
-    ids = requests[-1].ids if requests else []
-    text = decode_completion(ids, settings.detokenizer, settings.cfg.stop)
+    ids, stop = (requests[-1].ids, requests[-1].stop) if requests else ([], ())
+    text = decode_completion(ids, settings.detokenizer, [*settings.cfg.stop, *stop])
     return Episode(
         sequences,
         np.concatenate([[], *(request.logprobs for request in requests)], dtype=np.float32),
