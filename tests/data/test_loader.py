@@ -119,8 +119,10 @@ def test_a_late_bad_row_saves_the_run_which_resumes_once_the_row_is_mended(lab, 
     assert "rows.jsonl, line 61" in failed.stderr and saved(folder) == ["step_000002"]
 
     resume = *options, "train.max_steps=5", "checkpoint.resume=auto"
-    path.write_text(good.replace("Row 36 ", "Row three "))  # which the run read only after its start
+    path.write_text(good.replace("Row 3 ", "Row three "))
     assert "the training data differs" in run(folder, *resume, fails=True).stderr
     path.write_text(good)
     run(folder, *resume)
     assert_same_run(folder, straight)
+    path.write_text(good.replace("Row 70 ", "Row seventy "))  # trained on, but not read at start-up
+    assert "the training data differs" in run(folder, *resume, fails=True).stderr
