@@ -23,6 +23,7 @@ from functools import partial
 
 from padless.batch import Batch, Example
 from padless.config import DPOLossConfig, RunConfig
+from padless.errors import UserError
 from padless.losses import Mean, chosen_weights, dpo_loss, pair_weights
 from padless.run import Run, recipe
 
@@ -37,8 +38,10 @@ class Config(RunConfig):
 @recipe(Config, config="dpo", reads="pairs")
 def main(cfg: Config, run: Run) -> None:
     policy = run.policy
-    moving = run.models.moving_reference() if cfg.loss.has_reference else None
-    reference = run.remembered("reference", moving) if moving else None
+    if cfg.follow_every < 1 or not cfg.loss.has_reference:
+        raise UserError("This recipe needs follow_every >= 1, and a loss that has a reference model.")
+    moving = run.models.moving_reference()
+    reference = run.remembered("reference", moving)
     objective = partial(dpo_loss, cfg=cfg.loss)
 
     def evaluate(examples: list[Example]) -> dict[str, Mean]:
@@ -66,7 +69,7 @@ def main(cfg: Config, run: Run) -> None:
                 sft_weights=chosen_weights(batch.loss_mask[rows]) if cfg.loss.nll_weight else None,
             )
             step.log_update(update)
-        if moving and step.number % cfg.follow_every == 0:
+        if step.number % cfg.follow_every == 0:
             moving.follow(cfg.follow_rate)
 
 

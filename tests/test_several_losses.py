@@ -175,6 +175,11 @@ def test_a_loss_that_compares_the_entropies_of_its_rows_is_refused_also_as_an_ex
         policy_of().update(REPLIES, sft_loss, weights=REPLIES.loss_mask, extra_losses={"faulty": term})
 
 
+def test_extra_losses_must_be_named_terms():
+    with pytest.raises(TypeError, match="takes a dict such as"):
+        policy_of().update(REPLIES, sft_loss, extra_losses=[LossTerm(SAMPLES, sft_loss)])
+
+
 def test_a_critic_has_no_entropy():
     with pytest.raises(UserError, match="needs a language model"):
         learner_of(Critic(tiny_model(), seed=0), Layout("packed")).score(SAMPLES, with_entropy=True)

@@ -195,6 +195,12 @@ class Learner:
         assert self.optimizer, "this model is frozen"
         if against and extra_losses:
             raise UserError("An update cannot combine `against` with `extra_losses`, which need log-probs.")
+        if extra_losses and not (
+            isinstance(extra_losses, Mapping) and all(isinstance(x, LossTerm) for x in extra_losses.values())
+        ):
+            raise TypeError(
+                '`extra_losses` takes a dict such as {"sft": LossTerm(batch, loss, weights=...)}.'
+            )
         terms = {"": LossTerm(batch, loss, skip, with_entropy=with_entropy, **columns)}
         terms |= {f"{name}/": term for name, term in (extra_losses or {}).items()}  # by their metrics' prefix
         plan = self._plan(*join_terms(list(terms.values())))

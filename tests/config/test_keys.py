@@ -7,6 +7,7 @@ import pytest
 from padless.config import (
     DataConfig,
     EvalConfig,
+    GRPOLossConfig,
     ModelConfig,
     Resume,
     RewardConfig,
@@ -147,3 +148,8 @@ def test_an_error_in_a_mixed_dataset_names_its_full_config_key(entry, message):
 
 def test_a_teachers_messages_name_its_own_section():
     assert OwnConfig().teachers["expert"].key("base") == "expert.base"
+
+
+def test_a_number_without_a_lower_bound_must_still_be_finite():
+    with pytest.raises(UserError, match="entropy_coef must be finite, not -inf"):
+        validate(GRPOLossConfig(entropy_coef=float("-inf")))

@@ -41,7 +41,7 @@ def test_empty_and_overlong_replies_are_left_out_in_sight_and_mistakes_are_expla
     examples, said = list(load(rows, "prompts").train), []
     assert tokeniser(chat, 60, said.append).batch(examples, "answer").groups == (2,)
     assert len(said) == 2 and "with no reply" in said[0] and "max_length of 60" in said[1]
-    with pytest.raises(UserError, match=r"Cannot train on solution in example 0\. .* columns are: answer"):
+    with pytest.raises(UserError, match=r"Cannot train on solution in example 0\. .* it has: answer"):
         tokeniser(chat).batch(examples, "solution")
     with pytest.raises(UserError, match="disagree"):
         tokeniser(chat).batch([replace(examples[2], prompt="How?")], "answer")

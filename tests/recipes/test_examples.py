@@ -67,6 +67,12 @@ def test_it_trains_otherwise_than_its_recipe_and_resumes_exactly(name, lab, tmp_
     )
 
 
+@pytest.mark.parametrize("setting", ["loss=simpo", "follow_every=0"])
+def test_the_moving_reference_refuses_settings_under_which_nothing_would_move(setting, lab, tmp_path):
+    script = ROOT / "examples/moving_reference_dpo.py"
+    assert "This recipe needs" in lab.run("dpo", tmp_path / "run", setting, script=script, fails=True).stderr
+
+
 @pytest.mark.parametrize(
     ("block", "name"), [(1, "curriculum_grpo.py"), (2, "moving_reference_dpo.py"), (3, "sft_in_grpo.py")]
 )

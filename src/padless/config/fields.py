@@ -51,7 +51,9 @@ def number(
     """Declare a config key whose value is a finite number within the given bounds."""
 
     def is_allowed(value: float) -> bool:
-        return (at_least is None or value >= at_least) and (above is None or value > above) and value < below
+        return (at_least is None or value >= at_least) and (
+            -math.inf if above is None else above
+        ) < value < below
 
     bounds = {"at least": at_least, "above": above, "below": below}
     allowed = " and ".join(f"{words} {x}" for words, x in bounds.items() if x not in (None, math.inf))

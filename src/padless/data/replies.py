@@ -50,7 +50,8 @@ class ReplyTokeniser:
         if self._sources[example.source].env.active:
             raise UserError("Its prompt is written by an environment, so no reply in the data follows it.")
         if column not in example.row:
-            raise UserError(f"The row's other columns are: {printable(format_names(example.row))}.")
+            others = printable(format_names(example.row))
+            raise UserError(f"The row has no such column. Beside the prompt, it has: {others}.")
         value = None if is_null(example.row[column]) else example.row[column]
         if isinstance(value, str):
             value = parse_messages_strict(value, column) or value
