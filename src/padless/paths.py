@@ -4,13 +4,16 @@ import errno
 import hashlib
 import os
 import re
+import resource
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
 from padless.errors import UserError
+
+MAX_OPEN_FILES = 65536
 
 
 def bundled(folder: Literal["conf", "recipes"]) -> Path:
@@ -133,3 +136,10 @@ def _fsync(path: Path) -> None:
             raise
     finally:
         os.close(descriptor)
+
+
+def raise_open_file_limit() -> None:
+    """Let this process open more than the usual 1,024 files, since each agent's connection takes one."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, MAX_OPEN_FILES)), hard))

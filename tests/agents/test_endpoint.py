@@ -5,6 +5,7 @@ import gzip
 import json
 import socket
 from contextlib import contextmanager
+from pathlib import Path
 from queue import SimpleQueue
 from typing import get_type_hints
 from urllib.parse import urlparse
@@ -175,8 +176,11 @@ def test_the_older_functions_api_works_like_tools(endpoint, client_for):
 
 def test_every_parameter_of_openais_has_exactly_one_treatment():
     treatments = [*requests.HONOURED, *requests.OVERRIDDEN, *requests.WITHOUT_EFFECT, *requests.REFUSED]
+    treatments += requests.TEMPLATE_VARIABLES
     assert len(treatments) == len(set(treatments))
     assert get_type_hints(CompletionCreateParamsStreaming).keys() <= set(treatments)
+    manual = (Path(__file__).parents[2] / "docs/reference/agents.md").read_text()
+    assert [name for name in treatments if f"`{name}`" not in manual] == []
 
 
 def test_parameters_are_honoured_or_reported_as_overridden():
@@ -234,7 +238,9 @@ def test_errors_and_models_have_openais_form(endpoint, client_for):
         client.chat.completions.create(model="x", messages=HELLO, stream=True)
     assert ErrorObject.model_validate(error.value.body, strict=True).code == "context_length_exceeded"
     assert not episode.next().delivered
-    with pytest.raises(openai.NotFoundError, match="not POST /v1/responses.*OpenAIChatCompletionsModel"):
+    episode.answer = PLAIN  # the episode also gets to see a refused call that is made again
+    assert list(client.chat.completions.create(model="x", messages=HELLO, stream=True))
+    with pytest.raises(openai.NotFoundError, match=r"not POST /v1/responses.*OpenAIChatCompletionsModel"):
         client.responses.create(model="x", input="Hello")
     [model] = json.loads(client.models.with_raw_response.list().text)["data"]
     assert Model.model_validate(model, strict=True) == client.models.retrieve("org/policy")
@@ -297,6 +303,7 @@ def test_a_retry_joins_its_call_but_a_repeated_request_is_a_new_call(endpoint):
         with episode.post(None, *headers) as connection:
             assert word in connection.recv(1 << 16)
     assert exchange.delivered and episode.exchanges.qsize() == 1
+    assert episode.next().call.messages[0] is exchange.call.messages[0]  # a history is stored once
 
 
 def test_a_thousand_episodes_wait_at_once(endpoint):

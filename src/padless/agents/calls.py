@@ -16,6 +16,7 @@ class ChatCall:
 
     Each message has a `role` (system, developer, user, assistant or tool) and a string as `content`. It may
     have a `name`, a `tool_call_id`, `reasoning_content`, and `tool_calls` whose `arguments` are JSON text.
+    An episode's calls share the objects of their equal messages and tools, so do not modify those.
     """
 
     messages: Messages

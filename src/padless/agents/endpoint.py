@@ -1,24 +1,25 @@
 """The HTTP server through which agents call the policy. Each call goes to the episode that owns its key."""
 
 import asyncio
+import json
 import logging
-import resource
 import secrets
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from aiohttp import web
 
-from padless.agents.calls import CallRefused, Exchange
+from padless.agents.calls import CallRefused, ChatCall, Exchange
 from padless.agents.requests import ChatRequest, parse_request
 from padless.agents.responses import format_completion, format_error, format_stream
 from padless.engines.background import BackgroundLoop
 from padless.errors import first_line
 from padless.parallel.ranks import Ranks
+from padless.paths import raise_open_file_limit
 
 HOST = "127.0.0.1"
 MAX_BODY_BYTES = 16 << 20  # about four million tokens of English
@@ -34,6 +35,10 @@ class _Answer:
     ready: asyncio.Event = field(default_factory=asyncio.Event)  # there is a reply, or the key is revoked
     clients: int = 0  # requests that wait for it
 
+    @property
+    def is_refused(self) -> bool:
+        return self.exchange.reply.done() and self.exchange.reply.exception() is not None
+
 
 @dataclass
 class _KeyState:
@@ -41,10 +46,21 @@ class _KeyState:
 
     on_call: Callable[[Exchange], None]
     answers: dict[int, list[_Answer]] = field(default_factory=dict)  # by the hash of the request's body
+    _seen: dict[Any, Any] = field(default_factory=dict)  # messages and tools of earlier calls
+
+    def deduplicate(self, call: ChatCall) -> ChatCall:
+        """Reuse earlier calls' messages and tools, or the episode would store its history once per call."""
+        messages = []
+        for index, message in enumerate(call.messages):
+            earlier = self._seen.setdefault((index, message["content"]), message)
+            messages.append(earlier if earlier == message else message)
+        return replace(
+            call, messages=messages, tools=self._seen.setdefault(json.dumps(call.tools), call.tools)
+        )
 
     def find_retried(self, body_hash: int, is_marked_as_retry: bool) -> _Answer | None:
         """Return the earlier call with the same body whose reply the client missed, if there is one."""
-        idle = [answer for answer in self.answers.get(body_hash, ()) if not answer.clients]
+        idle = [each for each in self.answers.get(body_hash, ()) if not (each.clients or each.is_refused)]
         missed = [answer for answer in idle if not answer.exchange.delivered]
         # A client can time out while the reply is on its way. OpenAI's clients then mark the retry.
         return missed[0] if missed else idle[-1] if idle and is_marked_as_retry else None
@@ -163,11 +179,12 @@ class Endpoint:
         state = self._get_state(key)
         answer = state.find_retried(hash(body), request.headers.get("x-stainless-retry-count", "0") != "0")
         if not answer:
-            answer = _Answer(Exchange(parsed.call))
+            answer = _Answer(Exchange(state.deduplicate(parsed.call)))
             state.answers.setdefault(hash(body), []).append(answer)
             answer.exchange.reply.add_done_callback(lambda _: self._wake(answer))
             state.on_call(answer.exchange)
-        del body
+        parsed = parsed._replace(call=answer.exchange.call)
+        del body  # so that a waiting request holds no copy of the history
         answer.clients += 1
         try:
             await answer.ready.wait()
@@ -213,10 +230,3 @@ async def _read_body(request: web.BaseRequest) -> bytes:
         size += len(chunk)
     message = f"The request's body is over the limit of {MAX_BODY_BYTES >> 20} MiB."
     raise CallRefused(message, code="request_too_large", status=413)
-
-
-def raise_open_file_limit() -> None:
-    """Allow this process as many open files as it may have. Each connection takes one, and 1,024 is usual."""
-    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):  # macOS reports a hard limit that it then refuses
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))

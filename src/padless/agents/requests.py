@@ -16,15 +16,15 @@ ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 
 HONOURED = frozenset(
     "messages tools tool_choice parallel_tool_calls functions function_call stop n max_tokens "  # noqa: SIM905
-    "max_completion_tokens logprobs stream stream_options reasoning_effort chat_template_kwargs".split()
+    "max_completion_tokens logprobs stream stream_options chat_template_kwargs".split()
 )
+TEMPLATE_VARIABLES = ("reasoning_effort", "verbosity")  # which act only through the chat template
 # Training scores tokens under the run's sampling settings, so these give way. Each maps to a value that asks
 # for nothing. `top_k`, `min_p` and `repetition_penalty` are vLLM's additions.
 OVERRIDDEN = {
     **dict.fromkeys(("model", "temperature", "top_p", "top_k", "seed")),
     **dict.fromkeys(("frequency_penalty", "presence_penalty", "min_p"), 0),
     "repetition_penalty": 1,
-    "verbosity": "medium",
 }
 WITHOUT_EFFECT = frozenset(
     "user safety_identifier metadata store service_tier prediction "  # noqa: SIM905
@@ -41,7 +41,7 @@ REFUSED = {
     "moderation": (None, "is not supported. Remove it"),
     "web_search_options": (None, "is not supported. Give the model a function tool that searches"),
 }
-_KNOWN = HONOURED.union(OVERRIDDEN, WITHOUT_EFFECT, REFUSED)
+_KNOWN = HONOURED.union(TEMPLATE_VARIABLES, OVERRIDDEN, WITHOUT_EFFECT, REFUSED)
 # Names that `apply_chat_template` takes or sets itself, with which a call could rewrite the conversation.
 _RESERVED_VARIABLE = re.compile(
     r"self|messages|conversation|tools|documents|chat_template|add_generation_prompt|continue_final_message"
@@ -196,10 +196,9 @@ def _read_stop(stop: Any) -> tuple[str, ...]:
 def _read_template_kwargs(request: dict[str, Any]) -> dict[str, Any]:
     """Return the chat template's variables: switches such as `enable_thinking`, but no free text."""
     variables = dict(_typed(request.get("chat_template_kwargs", {}), dict, "chat_template_kwargs"))
-    if "reasoning_effort" in request:
-        variables["reasoning_effort"] = request["reasoning_effort"]
+    variables |= {name: request[name] for name in TEMPLATE_VARIABLES if name in request}
     for name, value in variables.items():
-        param = name if name == "reasoning_effort" else f"chat_template_kwargs.{name[:80]}"
+        param = name if name in TEMPLATE_VARIABLES else f"chat_template_kwargs.{name[:80]}"
         if _RESERVED_VARIABLE.fullmatch(name):
             _refuse(param, "cannot be set by a call")
         if not (isinstance(value, int | float) or (isinstance(value, str) and value.isidentifier())):

@@ -8,19 +8,18 @@ import asyncio
 import inspect
 import math
 import random
-import resource
 import signal
 import sys
 import threading
 import time
 import weakref
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from contextvars import Context
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
 
+from padless.paths import raise_open_file_limit
 from padless.worker.env_definition import InvalidEnvironment
 from padless.worker.processes import OWNER, EpisodeProcesses, TaggedProcesses
 from padless.worker.protocol import (
@@ -46,7 +45,6 @@ UNWIND_SECONDS = (
     0.5  # after this, an interrupted agent's processes are ended, since it may be waiting for one
 )
 CLEANUP_SECONDS = 5  # how long an interrupted agent's `finally` blocks may take before it is left behind
-MAX_OPEN_FILES = 65536  # each agent holds sockets, and the usual limit is 1,024
 BLOCKING_TICKS = 10  # an agent that holds the event loop this long during a model call gets a warning
 BLOCKING_WARNING = (
     "run() is async, but blocks while it waits for the model, so its episodes take turns. "
@@ -121,9 +119,7 @@ class AgentRunner:
         self._loop.set_task_factory(self._create_task)
         signal.signal(WAKE_SIGNAL, self._interrupt_blocker)
         refuse_alarms_on_threads()
-        with suppress(ValueError, OSError):
-            soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, MAX_OPEN_FILES)), hard))
+        raise_open_file_limit()
         threading.Thread(target=self._keep_time, daemon=True).start()
 
     def start(self, call_id: int, arguments: CallArguments, timeout: float | None) -> None:
