@@ -150,7 +150,9 @@ class GeneratedRowReader:
                 "`padless generate` wrote this row, so its `messages` are the finished dialogue. Remove "
                 f"{' and '.join(map(data.key, self._prompt_settings))}."
             )
-        dialogue_columns = {name: row[name] for name in ("messages", "turns", "end", "calls") if name in row}
+        dialogue_columns: Row = {
+            name: row[name] for name in ("messages", "turns", "end", "calls") if name in row
+        }
         keep_sampled_replies(dialogue_columns, {}, data)
         messages = dialogue_columns["messages"]
         start = next(n for n, m in enumerate(messages) if m["role"] == "assistant" and m.get("weight") != 0)

@@ -143,8 +143,8 @@ class _EpisodeCalls:
         """Return the requests that sample a call's replies, or raise `CallRefused`."""
         env, asked = self._env, exchange.call
         if len(self._turns) + asked.n > env.max_turns:
-            limit = f"{env.environments.cfg.key('max_turns')}={env.max_turns}"
-            raise CallRefused(f"An episode may have at most {limit} replies.", code="max_turns_exceeded")
+            setting = f"{env.environments.cfg.key('max_turns')}={env.max_turns}"
+            raise CallRefused(f"An episode may have at most {setting} replies.", code="max_turns_exceeded")
         limit = min(filter(None, (self._settings.cfg.max_new_tokens, asked.max_tokens)))
         prompt = self._build_prompt(asked, env.max_length - limit)
         ids, stop = prompt.transcript.prompt(), tuple(filter(None, asked.stop))
@@ -178,6 +178,8 @@ class _EpisodeCalls:
         except UserError as error:
             message = self._env.transcripts.encoder.escaper.unescape(str(error))
             raise CallRefused(message, "messages") from None
+        except RecursionError:
+            raise CallRefused("A tool's schema or a tool call's arguments are nested too deeply.") from None
         if num_tokens > max_tokens:
             raise ContextTooLong(num_tokens, max_tokens)
         if not num_tokens:
