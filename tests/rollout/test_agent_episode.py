@@ -155,6 +155,13 @@ def test_tool_calls_have_distinct_ids_that_are_the_same_in_every_run(play):
     )
 
 
+def test_a_hand_off_with_a_shorter_prompt_follows_the_call_that_asked_for_it(play):
+    result = "{'role': 'tool', 'tool_call_id': reply['tool_calls'][0]['id'], 'content': ''}"
+    [episode] = play(f"[say('Go', [{result}]) for reply in [say('Call' * 50, tools={TOOLS})]] and 1")
+    first, second = episode.completion.calls
+    assert first["finish_reason"] == "tool_calls" and first["prompt_tokens"] > second["prompt_tokens"]
+
+
 def test_what_each_limit_does_to_an_episode(play):
     long, huge = "'Words. ' * 300", "'a' * 10**6"
     cases = {  # a script: its episode's end, turns and reward

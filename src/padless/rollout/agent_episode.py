@@ -298,8 +298,11 @@ def _new_messages(turn: _Turn, has_parent: bool) -> Messages:
 
 def _describe(turn: _Turn, received: dict[str, _Turn]) -> TurnText:
     parent = turn.call.prompt.parent if turn.call.prompt.parent in received else None
-    new_text = "\n".join(message["content"] for message in _new_messages(turn, bool(parent)))
-    return TurnText(parent, new_text, turn.choice.content if turn.choice else "", len(turn.request.prompt))
+    assert turn.choice
+    # A tool call's id counts as its text, so that a hand-off follows the call that asked for it.
+    new = [f"{m.get('tool_call_id', '')}\n{m['content']}" for m in _new_messages(turn, bool(parent))]
+    reply = turn.choice.tool_calls[0].id if turn.choice.tool_calls else turn.choice.content
+    return TurnText(parent, "\n".join(new), reply, len(turn.request.prompt))
 
 
 def _first_user_text(turns: list[_Turn]) -> str:

@@ -214,14 +214,14 @@ def _describe_environments(rollouts: RolloutManager, trains: bool) -> str:
         if not env.active:
             continue
         line = f"{env.path} ({env.name}), up to {env.max_turns} turns in {max_length:,} tokens"
-        if env.name == "agent":
-            line += "; the run's model and sampling settings override the agent's"
         group_size = cfg.rollout.group_size if trains and not entry.source.is_eval_set else cfg.eval.samples
         if group_size > env.concurrency and entry.is_loaded and entry.rewards.reads_groups_of_instances:
             line += (
                 f"; {group_size} instances at once, since a reward takes a whole group's as `environments`"
             )
         lines.append(f"{name}: {line}" if name else line)
+    if any(entry.source.env.name == "agent" for entry in rollouts.rewards_and_envs.values()):
+        lines.append("the run's model and sampling settings override those in an agent's calls")
     return "\n".join(lines)
 
 
