@@ -16,6 +16,7 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
+from agent_update import CALLS, Agent
 from harness import DATA_HELP, SMOLLM2, build_parser, data_folder, print_table
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from versus_cases import gsm8k_fewshot_prompts, gsm8k_solutions, hh_pairs
@@ -118,6 +119,11 @@ def long_documents(_: Path | None) -> Batch:
     return Batch.of(
         random.group(random.tokens(20_000), random.lengths(GROUP_SIZE, 500, 0.5)) for _ in range(2)
     )
+
+
+def agent_calls(_: Path | None, agent: Agent) -> Batch:
+    """Return 4 groups of the episodes that `agent_update.py` describes."""
+    return agent.batch(groups=4)
 
 
 def preference_pairs(data: Path | None) -> Batch:
@@ -308,6 +314,10 @@ CASES = {
     "hybrid_0.8b": Case(QWEN35_08B, partial(fewshot_groups, prompts=8), grpo, has_peer=True),
     "experts_7b": Case(OLMOE_7B, uneven_rows, ranks=8),
     "documents_1b": Case(GEMMA3_1B, long_documents, grpo, has_peer=True),
+    "agent_0.6b": Case(QWEN3_06B, partial(agent_calls, agent=Agent()), grpo, has_peer=True),
+    "agent_same_calls_0.6b": Case(
+        QWEN3_06B, partial(agent_calls, agent=Agent(CALLS, 100)), grpo, has_peer=True
+    ),
     "decode_0.6b": decode_step(QWEN3_06B, even_rows, rows=512, length=600),
     "decode_windows_1b": decode_step(GEMMA3_1B, rows_in_progress, rows=512),
     "decode_sinks_20b": decode_step(GPT_OSS_20B, rows_in_progress, rows=256),

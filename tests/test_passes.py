@@ -29,7 +29,16 @@ from padless.model.lora.apply import add_lora
 from padless.model.select_kernels import SEQUENCE_SPLITTING, can_split_sequences
 from padless.optim import Optimizer
 from padless.selftest import oracle
-from tests.building import assert_matches, checked, gradients_of, learner, random_trie, ranks, sequence
+from tests.building import (
+    assert_matches,
+    checked,
+    episode,
+    gradients_of,
+    learner,
+    random_trie,
+    ranks,
+    sequence,
+)
 from tests.recipes.forked import ForkedRanks
 from tests.recipes.lab import ROOT, finish
 from tests.tiny import HYBRIDS, tiny_model
@@ -81,6 +90,19 @@ def test_a_prefix_cached_over_several_microbatches_matches_the_reference_loss(na
     update, gradients = gradients_of(learner(model, plan=8), batch, loss, **columns)
     assert_matches(update, gradients, expected, dict(model.named_parameters()))
     assert any(each.microbatch.loss_seqs and not each.microbatch.slices for each in update.plan.passes[0])
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3_5"])
+def test_branches_that_episodes_share_are_cached_together_and_match_the_reference_loss(name):
+    model, texts = tiny_model(name), [list(range(start, start + 7)) for start in (10, 20, 30)]
+    batch = Batch.of(
+        [episode(*((text[:2], [*text[2 : 7 - n % 2], 40 + n, 50, 60]) for text in texts))] for n in range(4)
+    )
+    weights = token_weights(batch.loss_mask)
+    update, gradients = gradients_of(learner(model, plan=32), batch, sft_loss, weights=weights)
+    assert_matches(update, gradients, oracle.sft(model, batch.sequences), dict(model.named_parameters()))
+    assert update.padding.computed == update.padding.distinct
+    assert sum(not each.backward for each in update.plan.passes[0]) == 1
 
 
 def test_one_sequences_prefix_cache_is_freed_before_the_next(monkeypatch):

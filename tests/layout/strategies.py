@@ -44,3 +44,14 @@ def episodes(draw):
     return Batch.of(
         [episode(*turns(2 * prompt)) for _ in range(draw(st.integers(1, 3)))] for prompt in prompts
     )
+
+
+@st.composite
+def forests(draw):
+    """Draw batches of agents' episodes, whose calls each follow one of a few texts for any length."""
+    own = st.lists(st.integers(0, 1), min_size=1, max_size=3)
+    calls = st.lists(st.tuples(st.integers(1, 3), st.integers(4, 16), own), min_size=1, max_size=4)
+    return Batch.of(
+        [episode(*(([2] * 4 + [10 * text] * length, reply) for text, length, reply in row))]
+        for row in draw(st.lists(calls, min_size=3, max_size=10))
+    )

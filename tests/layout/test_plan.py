@@ -15,7 +15,7 @@ from padless.layout.padding_stats import PaddingStats
 from padless.layout.plan import Planner
 from padless.layout.trie import PrefixTrie
 from tests.building import episode, sequence
-from tests.layout.strategies import batches, episodes, trunks
+from tests.layout.strategies import batches, episodes, forests, trunks
 
 planners = st.builds(
     lambda layout, limit, sort, ranks, gpu, cuts: Planner(
@@ -76,7 +76,7 @@ def simulate_passes(passes, batch):
 
 
 @settings(max_examples=400, derandomize=True, deadline=None)
-@given(st.one_of(batches(), episodes(), trunks()), planners, st.randoms(use_true_random=True))
+@given(st.one_of(batches(), episodes(), trunks(), forests()), planners, st.randoms(use_true_random=True))
 def test_every_plan_predicts_each_token_once_with_the_right_context_and_within_the_size_limits(
     batch, planner, random
 ):
@@ -229,6 +229,52 @@ def test_long_prompts_are_computed_once_at_any_token_budget(work, on_gpu):
         assert padding.distinct <= padding.computed <= 1.05 * padding.distinct
         assert padding.repeated <= padding.distinct
     assert PaddingStats.from_plan(Planner("shared_prefix", padding.distinct + 100).plan(batch)).repeated == 0
+
+
+def agents_that_branch(same_calls, reasoning, groups=4):
+    """Return episodes with a sub-agent and a summary. Those of a group start with the same `same_calls`."""
+    rng = np.random.default_rng(0)
+    system = draw(rng, 1000)
+
+    def turns(group):
+        common = np.random.default_rng([1, group])
+        for call in range(12):
+            source = common if call < same_calls else rng
+            if call in (0, 6, 9):  # the last two conversations lack the task
+                history = system + draw(source if call else common, 100)
+            reply = draw(source, 40)
+            yield history, draw(rng, reasoning) + reply
+            history = history + reply + draw(source, 100)
+
+    return Batch.of([episode(*turns(group)) for _ in range(8)] for group in range(groups))
+
+
+@pytest.mark.parametrize(("same_calls", "reasoning"), [(0, 0), (6, 0), (11, 0), (6, 20), (12, 20), (12, 100)])
+def test_what_the_episodes_of_a_group_share_on_any_branch_is_computed_once(same_calls, reasoning):
+    batch = agents_that_branch(same_calls, reasoning)
+    for budget, on_gpu in ((512, False), (2048, False), (4096, True), (16384, True)):
+        padding = PaddingStats.from_plan(Planner("shared_prefix", budget, sharing_costs=on_gpu).plan(batch))
+        assert padding.computed <= 1.05 * padding.distinct
+
+
+def test_a_prefix_microbatch_runs_after_all_that_it_reads_even_for_an_episode_that_reads_fewer():
+    def call(text, length, *reply):
+        return [2] * 4 + [text] * length, list(reply)
+
+    twice = episode(call(20, 14, 1, 1, 1), call(20, 7, 0, 0), call(20, 15, 1, 1))
+    mixed = episode(call(30, 10, 1, 1), call(10, 5, 0, 1, 1), call(20, 9, 1, 0, 1))
+    others = episode(call(10, 15, 0, 0, 1)), mixed, episode(call(30, 13, 1, 0, 0))
+    batch = Batch.of([row] for row in (twice, twice, *others))
+    passes = Planner("shared_prefix", 31).plan(batch).passes[0]
+    assert len(simulate_passes(passes, batch)) == batch.response_lengths.sum()
+
+
+def test_the_cache_of_what_episodes_share_does_not_grow_with_the_batch():
+    passes = (
+        Planner("shared_prefix", 4096, sharing_costs=True).plan(agents_that_branch(12, 100, 24)).passes[0]
+    )
+    changes = [p.microbatch.num_tokens * (1 - 2 * p.backward) for p in passes if p.microbatch.is_prefix]
+    assert 2000 < np.cumsum(changes).max() < 8000 and sum(change for change in changes if change > 0) > 30000
 
 
 def test_only_the_prompt_tokens_that_do_not_fit_in_one_microbatch_with_the_replies_run_twice():

@@ -4,6 +4,7 @@ A microbatch holds up to `microbatch.max_tokens` tokens, or else a fixed number 
 pairs (`microbatch.size`).
 """
 
+import math
 from collections.abc import Iterator
 from itertools import accumulate, chain, groupby, pairwise
 from typing import NamedTuple
@@ -22,6 +23,8 @@ from padless.layout.prefix_passes import PrefixPlanner
 from padless.layout.schedule import Pass, schedule_scoring
 from padless.layout.split_by_cost import Size, SizedUnit
 from padless.layout.trie import PrefixTrie, split_into_subtrees
+
+MAX_REGROUPINGS = 2  # how often to cache what microbatches repeat, and refill them. A third time gains little
 
 
 class _Load(NamedTuple):
@@ -52,13 +55,16 @@ class Packer:
     together. A multi-turn sample may have several sequences. A sample or pair with too many tokens for one
     microbatch is split over several. Those microbatches then keep their per-token outputs, such as log-probs,
     so that the loss can be computed after the last of them.
+
+    With `cache_repeats`, tokens that episodes in different microbatches share are cached where that pays.
     """
 
-    def __init__(self, limits: PlanLimits, batch: Batch, units: list[SeqIds]) -> None:
+    def __init__(self, limits: PlanLimits, batch: Batch, units: list[SeqIds], cache_repeats: bool = True) -> None:
         assert limits.max_tokens or limits.size, "a plan needs a size or a token budget"
         self.limits, self.batch = limits, batch
         self.prefix_planner = PrefixPlanner(limits, batch)
         self._shares_prefixes = limits.layout == "shared_prefix"
+        self._has_branching_units = not batch.paired and any(len(unit) > 1 for unit in units)
         if limits.sort and self._shares_prefixes:
             # Put sequences with a common prefix side by side. Sorting by length would save no padding here.
             units = self._sort_in_trie_order(units)
@@ -67,15 +73,23 @@ class Packer:
         elif limits.sort:
             units = sorted(units, key=lambda unit: -max(len(batch.sequences[n].tokens) for n in unit))
 
-        self.microbatches: list[Microbatch] = []  # those with a loss. `prefix_planner` has the others
-        self._unsplit_units: list[SeqIds] = []
-        for needs_splitting, run in groupby(units, key=self._needs_splitting):
-            if needs_splitting:
-                self.microbatches += map(self._split_unit, run)
-            else:
-                unsplit = list(run)
-                self._unsplit_units += unsplit
-                self.microbatches += map(self.build_microbatch, self._fill(list(self._cluster(unsplit))))
+        groups = self._group(units)
+        self.has_cached_repeats = False
+        can_cache = limits.sort and self._shares_prefixes and limits.splits_sequences
+        for _ in range(MAX_REGROUPINGS if cache_repeats and can_cache and self._has_branching_units else 0):
+            if not self.prefix_planner.cache_repeated_tokens(units, groups):
+                break
+            self.has_cached_repeats = True
+            # Refilling needs fewer microbatches, but may part other episodes that share tokens.
+            groups = min(self._group(units), groups, key=self._estimate_cost)
+
+        self._unsplit_units = [unit for unit in units if not self._needs_splitting(unit)]
+        unsplit = set(chain.from_iterable(self._unsplit_units))
+        # The microbatches with a loss. `prefix_planner` has the others.
+        self.microbatches = [
+            self.build_microbatch(seq_ids) if seq_ids[0] in unsplit else self._split_unit(seq_ids)
+            for seq_ids in groups
+        ]
 
     def schedule(self, microbatches: list[Microbatch]) -> list[Pass]:
         """Return the forward passes that run these microbatches, in order.
@@ -117,9 +131,33 @@ class Packer:
         return pinned, self._measure_units(units)
 
     def _sort_in_trie_order(self, units: list[SeqIds]) -> list[SeqIds]:
-        # Sort by the last sequence: in an episode, it holds the history that the other sequences start with.
-        order = PrefixTrie.for_batch(self.batch).order
-        return sorted(units, key=lambda unit: order[unit[-1]])
+        order, sequences = PrefixTrie.for_batch(self.batch).order, self.batch.sequences
+        if not self._has_branching_units:
+            return sorted(units, key=lambda unit: order[unit[-1]])
+
+        # An episode's last sequence may be a sub-agent's or follow a summary, and so lack the task. Sort by
+        # the first prompt, and then by the sequence that has most of the history.
+        def key(unit: SeqIds) -> tuple[bytes, int]:
+            first, longest = sequences[unit[0]], max(unit, key=lambda seq_id: len(sequences[seq_id].tokens))
+            return first.tokens[: first.prompt_length].tobytes(), order[longest]
+
+        return sorted(units, key=key)
+
+    def _group(self, units: list[SeqIds]) -> list[SeqIds]:
+        """Return the sequence ids of each microbatch. A sample or pair that must be split is on its own."""
+        groups: list[SeqIds] = []
+        for needs_splitting, run in groupby(units, key=self._needs_splitting):
+            members = list(run)
+            groups += members if needs_splitting else self._fill(list(self._cluster(members)))
+        return groups
+
+    def _estimate_cost(self, groups: list[SeqIds]) -> float:
+        """Estimate the cost, in tokens, of these microbatches. It is infinite if one is over the budget."""
+        rows = self.batch.seq_rows
+        if not all(rows[seq_ids[0]] == rows[seq_ids[-1]] or self._fits(seq_ids) for seq_ids in groups):
+            return math.inf
+        overhead = self.limits.prefix_overhead // 2  # that of one call of the model
+        return sum(self.prefix_planner.count_remaining(seq_ids) + overhead for seq_ids in groups)
 
     def _measure_units(self, units: list[SeqIds]) -> list[SizedUnit]:
         """Return each sample or preference pair with its token count and estimated compute cost.
@@ -201,7 +239,10 @@ class Packer:
             yield from units
             return
         trie, cached_length = PrefixTrie.for_batch(self.batch), self.prefix_planner.cached_length
-        overlaps = [trie.shared_length(a[-1], b[-1]) for a, b in pairwise(units)]
+        if self._has_branching_units:
+            overlaps = self.prefix_planner.count_overlaps(units)
+        else:
+            overlaps = [trie.shared_length(a[-1], b[-1]) for a, b in pairwise(units)]
         # The fewest tokens that each sample or pair adds after the one before it. Sums of these show cheaply
         # that most subtrees of the prefix tree cannot fit into one microbatch.
         added = (

@@ -82,8 +82,11 @@ class Plan:
         The new packing replaces the greedy one only if it is estimated to be faster, and if it keeps no more
         prefixes' keys and values in memory between microbatches.
         """
+        # A microbatch that reads what only a few episodes share could not be regrouped.
         packers = [
-            packer if units == old_units else Packer(self.planner, self.batch, units)
+            packer
+            if units == old_units and not packer.has_cached_repeats
+            else Packer(self.planner, self.batch, units, cache_repeats=False)
             for units, old_units, packer in zip(units_by_rank, self._units_by_rank, packers)
         ]
         balanced = balance_passes(self.planner, packers)

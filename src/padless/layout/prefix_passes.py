@@ -10,12 +10,15 @@ The sequences form a prefix tree, with a *fork* wherever they diverge. The tree'
 fork, the branch with most of the tokens, and is cached or not as a whole. That matters for sequences that
 each extend the previous sequence, such as the turns of a dialogue: the few tokens between two forks are not
 worth a microbatch, but the entire path is.
+
+An episode of several sequences lies on many branches at once, so the tree alone does not tell which of its
+tokens several microbatches need. Those are found after the episodes have been assigned to microbatches.
 """
 
 import math
 from bisect import bisect_right
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -36,6 +39,8 @@ from padless.layout.trie import PrefixTrie
 # tokens. The other branches then shrink geometrically, so planning visits each sequence only a logarithmic
 # number of times.
 MAIN_BRANCH_FRACTION = 0.75
+# Episodes that have a quarter of their repeated tokens in common are cached together, however many those are.
+MAX_CACHED_PER_OVERLAP = 4
 
 
 class _Fork(NamedTuple):
@@ -129,8 +134,7 @@ class PrefixPlanner:
                 (self._count_passes(fork, start) - 1) * (fork.depth - depth_above)
                 for fork, depth_above in zip(forks, depths_above)
             )
-            overhead = self.limits.prefix_overhead if in_lockstep else budget // 2
-            cost = FORWARD_COST * (stop - start) + overhead
+            cost = FORWARD_COST * (stop - start) + self._overhead(in_lockstep)
             branches = [(branch, fork.depth) for fork in forks for branch in fork.branches]
             branches.sort(key=lambda pair: pair[0].start)
             if forks[-1].depth - start >= budget or (saved > cost and self._is_worth_sharing(remaining)):
@@ -141,6 +145,51 @@ class PrefixPlanner:
                 ]
                 self.split_row(prefix_slices)
             subtrees += [(seq_ids[branch.start : branch.stop], depth) for branch, depth in branches]
+
+    def count_remaining(self, seq_ids: SeqIds) -> int:
+        """Return how many distinct tokens of these sequences are not cached."""
+        return count_new_tokens(self.remaining_slices(seq_ids))
+
+    def count_overlaps(self, units: list[SeqIds]) -> list[int]:
+        """Return how many uncached tokens each episode has in common with the next, on all its branches."""
+        sizes = map(self.count_remaining, units)
+        return [
+            sum(both) - self.count_remaining(a + b) for (a, b), both in zip(pairwise(units), pairwise(sizes))
+        ]
+
+    def cache_repeated_tokens(self, units: list[SeqIds], microbatches: list[SeqIds]) -> bool:
+        """Cache tokens that more than one of `microbatches` would compute, and return whether any were.
+
+        `units` are the sequence ids of each episode, in the microbatches' order. What neighbouring episodes
+        repeat is cached together, so that short branches share the overhead of one microbatch.
+        """
+        owners = {seq_id: index for index, seq_ids in enumerate(microbatches) for seq_id in seq_ids}
+        overhead = self._overhead(in_lockstep=self.limits.ranks == 1)
+        overlaps, max_size = list[int](), 0
+        num_cached, windows = len(self.microbatches), [range(len(units))]
+        while windows:
+            window = windows.pop()
+            by_owner: dict[int, SeqIds] = {}
+            for index in window:
+                by_owner.setdefault(owners[units[index][0]], []).extend(units[index])
+            remaining = self.remaining_slices(list(chain.from_iterable(by_owner.values())))
+            saved = sum(map(self.count_remaining, by_owner.values())) - count_new_tokens(remaining)
+            if saved <= overhead:
+                continue
+            repeated = _find_repeated(remaining, owners)
+            size = count_new_tokens(repeated)
+            if not overlaps:  # most batches repeat too little to get this far
+                overlaps = self.count_overlaps(units)
+                max_size = max(
+                    count_new_tokens(full_slices(self.batch, u, self.limits.layout)) for u in units
+                )
+            cut = min(window[1:], key=lambda n: (overlaps[n - 1], abs(2 * n - window.start - window.stop)))
+            # The cache must not grow with the batch, so cut a large window where its episodes share least.
+            if size > max(max_size, MAX_CACHED_PER_OVERLAP * overlaps[cut - 1]):
+                windows += [range(cut, window.stop), range(window.start, cut)]
+            elif saved > FORWARD_COST * size + overhead and self._is_worth_sharing(remaining):
+                self.split_row(repeated)
+        return len(self.microbatches) > num_cached
 
     def split_row(self, row: list[SequenceSlice], cache_last: bool = True) -> Microbatch:
         """Cut packed sequences into microbatches that fit the token budget, and return the last microbatch.
@@ -178,6 +227,10 @@ class PrefixPlanner:
         self.microbatches.append(microbatch)
         for part in microbatch.slices:
             self._cached[part.seq_id] = part.stop, (microbatch,)
+
+    def _overhead(self, in_lockstep: bool) -> int:
+        """Return the fixed cost of caching a prefix, in tokens. Out of lockstep, other ranks wait for it."""
+        return self.limits.prefix_overhead if in_lockstep else (self.limits.max_tokens or 0) // 2
 
     def _count_passes(self, fork: _Fork, start: int) -> int:
         """Estimate how many microbatches would each compute a shared prefix, if none reused another's result.
@@ -239,6 +292,24 @@ def _find_main_path(
         if not continues:
             return forks
         num_tokens, num_units = main_tokens, main_units
+
+
+def _find_repeated(row: list[SequenceSlice], owners: dict[int, int]) -> list[SequenceSlice]:
+    """Cut each of these sorted slices down to the tokens that it shares with a slice of another owner."""
+    stops = [part.start for part in row]
+    for order in (range(len(row)), range(len(row))[::-1]):
+        depth = 0  # of the prefix shared with the nearest slice of another owner on this side
+        for previous, index in pairwise(order):
+            later = row[max(previous, index)]
+            overlap = later.new_start if later.new_start > later.start else 0
+            is_same_owner = owners[row[previous].seq_id] == owners[row[index].seq_id]
+            depth = min(depth, overlap) if is_same_owner else overlap
+            stops[index] = max(stops[index], depth)
+    return [
+        part._replace(new_start=min(part.new_start, stop), stop=stop)
+        for part, stop in zip(row, stops)
+        if stop > part.start
+    ]
 
 
 def _spans_by_chunk(row: list[SequenceSlice], ends: range) -> Iterator[dict[int, range]]:

@@ -1,7 +1,7 @@
 """The order in which a rank runs its microbatches, forward and backward."""
 
 from collections import deque
-from itertools import chain
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from padless.layout.microbatch import FORWARD_COST, Microbatch, PlanLimits
@@ -27,10 +27,15 @@ def schedule_scoring(microbatches: list[Microbatch], prefixes: list[Microbatch])
     continues other prefixes must be listed after them.
     """
     order = {prefix: index for index, prefix in enumerate(prefixes)}
-    needs = [
-        sorted(set(chain.from_iterable(microbatch.loss_seqs.values())), key=order.__getitem__)
-        for microbatch in microbatches
-    ]
+    # A prefix microbatch may hold several branches. It needs what any of them reads, whichever is wanted.
+    required: dict[Microbatch, set[Microbatch]] = {}
+
+    def find_required(reads: Iterable[tuple[Microbatch, ...]]) -> set[Microbatch]:
+        return set().union(*(required[last] for last in {earlier[-1] for earlier in reads if earlier}))
+
+    for prefix in prefixes:
+        required[prefix] = {prefix} | find_required(part.prefixes for part in prefix.slices)
+    needs = [sorted(find_required(each.loss_seqs.values()), key=order.__getitem__) for each in microbatches]
     last_consumer = {prefix: index for index, needed in enumerate(needs) for prefix in needed}
     passes, cached = [], set[Microbatch]()
     for index, (microbatch, needed) in enumerate(zip(microbatches, needs)):
