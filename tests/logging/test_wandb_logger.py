@@ -7,7 +7,7 @@ import wandb
 
 from padless.config import LoggerConfig
 from padless.logging.wandb_logger import SAMPLES_PER_STEP, WandbLogger, summary_metrics
-from tests.report.test_episodes import episode
+from tests.report.test_episodes import agent_episode, episode
 from tests.report.wandb_file import offline_runs
 
 CONFIG = {"padding": {"name": "global"}, "sampler": {"name": "bucketed"}}
@@ -65,9 +65,11 @@ def test_a_run_holds_its_config_metrics_samples_and_summary(tmp_path):
 
 def test_the_samples_table_holds_every_turn_of_an_episode(tmp_path):
     logger = start(tmp_path)
-    logger.log(step(1), [episode(1, 0)])
+    logger.log(step(1), [episode(1, 0), agent_episode() | {"error": "Oops"}])
     logger.finish()
-    (row,) = offline_runs(tmp_path)[0].table("samples")
+    row, agent = offline_runs(tmp_path)[0].table("samples")
+    assert agent["error"] == "Oops" and row.pop("error") is None
+    assert agent["messages"].count("Rules") == 1 and "│ user: Subtask" in agent["messages"]
     assert row.pop("messages").endswith('(call): add({"a": "é"})\ntool: got Hi')
     assert row == {
         "step": 1,

@@ -116,7 +116,7 @@ def test_distillation_runs_an_agent_on_vllm(lab, stand_in, tmp_path):
     lab.run("distill", run, *settings, "rollout.group_size=2")
     assert all(step["rollout/turns"] == 7 and step["train/grad_norm"] > 0 for step in lines(run)[-2:])
     calls = [call for sample in lines(run, "samples.jsonl") for call in sample["calls"]]
-    stopped = [call for call in calls if call["messages"][-1]["content"] == "Go on."]
+    stopped = [call for call in calls if call["messages"][-1:] == [{"role": "user", "content": "Go on."}]]
     assert any(call["finish_reason"] == "stop" and call["sampled_tokens"] < 5 for call in stopped)
 
 

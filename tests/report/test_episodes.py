@@ -2,6 +2,7 @@
 
 import json
 
+from padless.chat.call_tree import drop_repeats, reply_indices, tree_text
 from padless.chat.readable import dialogue_text
 from padless.report import runs
 from padless.report.runs import find_runs
@@ -63,3 +64,69 @@ def test_the_page_escapes_episode_text_and_plots_tool_calls_only_if_there_were_a
     assert "script" not in page.tags
     for shown in (f"think {text}", f"got {text}", 'add({"a": "é"})', "2 tool calls", "out of turns"):
         assert page.text.count(shown) == 2
+
+
+def agent_episode(text="Hi"):
+    """Return an episode with a sub-agent, a second try at a call, a summary, and an unrelated question."""
+
+    def call(parent, reply, *messages):
+        sent = [{"role": role, "content": f"{content} {text}"} for role, content in messages]
+        return {"parent": parent, "messages": sent, "reply": {"role": "assistant", "content": reply}}
+
+    start = ("system", "Rules"), ("user", "Task")
+    calls = [
+        call(None, "delegate", *start),
+        call(None, "found", start[0], ("user", "Subtask")),
+        call(0, "summary", ("tool", "Result")),
+        call(0, "summary", ("tool", "Result")),
+        call(None, "almost", *start, ("assistant", "Summary"), ("user", "Resume")),
+        call(4, "done", ("user", "Finish")),
+        call(None, "yes", ("user", "Unrelated")),
+    ]
+    return episode(0, 0) | {"calls": calls}
+
+
+def test_an_agents_calls_are_stored_and_shown_as_a_tree_with_each_shared_message_once():
+    calls = agent_episode()["calls"]
+    stored = drop_repeats(calls)
+    assert [call.get("repeats") for call in stored] == [
+        *(None, {"call": 0, "messages": 1}, None),
+        *({"call": 2, "messages": 4}, {"call": 0, "messages": 2}, None, None),
+    ]
+    assert [json.dumps(stored).count(text) for text in ("Rules", "Task", "Result")] == [1, 1, 1]
+    assert reply_indices(stored) == [2, 2, 4, 4, 4, 6, 1]
+    assert tree_text(stored) == tree_text(calls)
+    assert tree_text(stored).replace(" Hi", "").splitlines() == [
+        "system: Rules",
+        "user: Task",
+        "assistant, call 1: delegate",
+        "│ [Branches from call 1 after its message 1]",
+        "│ user: Subtask",
+        "│ assistant, call 2: found",
+        "[Continues the reply of call 1]",
+        "tool: Result",
+        "assistant, call 3: summary",
+        "│ [Branches from call 3 after its message 4]",
+        "│ assistant, call 4: summary",
+        "│ [Branches from call 1 after its message 2]",
+        "│ assistant: Summary",
+        "│ user: Resume",
+        "│ assistant, call 5: almost",
+        "│ user: Finish",
+        "│ assistant, call 6: done",
+        "│ [Starts a new conversation]",
+        "│ user: Unrelated",
+        "│ assistant, call 7: yes",
+    ]
+
+
+def test_the_page_shows_an_agents_tree_and_a_failed_episodes_error_as_text(tmp_path):
+    text = "</div><script>{{ 7 * 7 }}</script>"
+    failed = episode(0, 1) | {"end": "failed", "reward": None, "messages": [], "error": f"Raised {text}"}
+    write_rows(tmp_path / "samples.jsonl", [agent_episode(text), failed])
+    write_rows(tmp_path / "metrics.jsonl", [{"step": 1, "rollout/turns": 7}])
+    page = Page(*find_runs([tmp_path]))
+    assert "script" not in page.tags and "task 0 at 0" not in page.text
+    assert [page.text.count(f"{start} {text}") for start in ("Rules", "Subtask", "Raised")] == [1, 1, 1]
+    assert page.attributes.count(("class", "message reply")) == 7
+    assert page.attributes.count(("class", "branch side")) == 4

@@ -9,10 +9,11 @@ An RL run's `samples.jsonl` can be read as SFT data too; the functions at the en
 import re
 from collections.abc import Iterable
 from dataclasses import asdict
-from itertools import accumulate, takewhile
+from itertools import takewhile
 from typing import Any
 
 from padless.batch import Kind, last_conversation
+from padless.chat.call_tree import reply_indices
 from padless.chat.fields import (
     format_ignore_override,
     format_names,
@@ -403,13 +404,11 @@ def keep_sampled_replies(row: Row, configured: dict[str, str], data: DataConfig)
         raise UserError(
             f"A logged episode's `turns` must be its number of replies, not {str(row['turns'])[:40]!r}."
         ) from None
-    calls = row.get(
-        "calls"
-    )  # an agent's, which may write assistant messages itself, or a dataset's own column
+    # An agent may write assistant messages itself. `calls` may also be a dataset's own column.
+    calls = row.get("calls")
     if isinstance(calls, list) and calls and isinstance(calls[0], dict) and "finish_reason" in calls[0]:
-        conversation = [calls[turn] for turn in last_conversation(calls)]
-        complete = takewhile(lambda call: call["finish_reason"] != "length", conversation)
-        sampled = [end - 1 for end in accumulate(len(call["messages"]) + 1 for call in complete)]
+        complete = takewhile(lambda turn: calls[turn]["finish_reason"] != "length", last_conversation(calls))
+        sampled = list(map(reply_indices(calls).__getitem__, complete))
     elif row["end"] == "cut_off" or (row["end"] == "out_of_room" and sampled[-1:] == [len(messages) - 1]):
         sampled = sampled[:-1]
     for index in set(replies).difference(sampled):

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from padless.chat.call_tree import tree_text
 from padless.chat.readable import dialogue_text
 from padless.config import LoggerConfig
 from padless.errors import first_line
@@ -125,7 +126,9 @@ class WandbLogger:
         self._run.summary.update(summary_metrics(list(self._history.values())))
         if self._samples_changed:
             self._samples_changed = False
-            table = wandb.Table([*self._samples[0]], [list(row.values()) for row in self._samples])
+            # In a mix, some rows may be episodes and others single completions.
+            columns = list(dict.fromkeys(name for row in self._samples for name in row))
+            table = wandb.Table(columns, [list(map(row.get, columns)) for row in self._samples])
             self._run.log({"step": step, "samples": table})
 
     @contextmanager
@@ -167,7 +170,8 @@ def summary_metrics(history: list[dict[str, float]]) -> dict[str, float]:
 def _table_row(sample: dict[str, Any]) -> dict[str, Any]:
     """Return a sample's row of the W&B samples table. Messages become text, as a column has one type."""
     columns, dialogue = (EPISODE_COLUMNS, "messages") if "messages" in sample else (SAMPLE_COLUMNS, "prompt")
-    return {name: sample[name] for name in columns} | {dialogue: dialogue_text(sample[dialogue])}
+    text = tree_text(sample["calls"]) if "calls" in sample else dialogue_text(sample[dialogue])
+    return {name: sample[name] for name in (*columns, "error") if name in sample} | {dialogue: text}
 
 
 def _describe_error(error: Exception) -> str:

@@ -11,6 +11,7 @@ from markupsafe import Markup
 from rich import box
 from rich.table import Table
 
+from padless.chat.call_tree import find_branches
 from padless.chat.readable import message_parts
 from padless.errors import UserError
 from padless.report.comparison import (
@@ -73,6 +74,7 @@ def render_page(runs: list[LoggedRun]) -> str:
     )
     environment.filters["turns"] = _prompt_turns
     environment.filters["parts"] = message_parts
+    environment.filters["branches"] = find_branches
     template = environment.from_string((files("padless.report") / "page.html.jinja").read_text("utf-8"))
 
     settings = find_varied_settings(runs)

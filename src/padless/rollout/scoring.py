@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from padless.batch import Completion, Episode
+from padless.chat.call_tree import drop_repeats
 from padless.errors import UserError
 from padless.losses.reduction import Mean, sum_metrics
 from padless.parallel.ranks import Ranks
@@ -190,7 +191,7 @@ def _build_sample(episode: Episode, completion: Completion, score: Score, total:
             "messages": completion.messages,
         }
     if completion.calls:
-        sample["calls"] = completion.calls
+        sample["calls"] = drop_repeats(completion.calls)
     if completion.tools:
         sample["tools"] = completion.tools
     return sample
