@@ -135,7 +135,7 @@ class Completion:
         environment: The id of the episode's environment object, which lives in a separate process.
         reward: The reward that the environment itself gave, if any.
         reward_extra: The values that an agent returned beside its `score`, to be logged.
-        error: If the episode failed, the reason.
+        error: If the episode failed, or its agent raised at a limit, the reason.
         early_scores: By reward name, the scores that were computed before that object was closed.
         calls: With `env=agent`, a log record of each turn: its new messages, its reply, and as `parent` the
             index of the turn whose conversation it continues. `messages` is the last turn's conversation.

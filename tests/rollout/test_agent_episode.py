@@ -184,6 +184,7 @@ def test_what_each_limit_does_to_an_episode(play):
     rewards = [float("nan") if e.completion.reward is None else e.completion.reward for e in episodes]
     rewards = [None if reward != reward else reward for reward in apply_forfeits(rewards, episodes)]
     assert [(e.end, len(e.turn_lengths), reward) for e, reward in zip(episodes, rewards)] == [*cases.values()]
+    assert "ZeroDivisionError" in episodes[4].completion.error
     assert "without calling the model" in episodes[-2].completion.error
     assert "arguments are not valid JSON" in episodes[-1].completion.error
 

@@ -43,11 +43,11 @@ TYPICAL_CHARACTERS_PER_TOKEN = 4
 
 @dataclass(frozen=True)
 class AgentEpisodes:
-    """What the episodes of one dataset's agent share. `on_ignored` gets each setting without effect."""
+    """What the episodes of one dataset's agent share. `warn_once` prints a message unless it has before."""
 
     endpoint: Endpoint
     transcripts: AgentTranscriptFactory
-    on_ignored: Callable[[str], None]
+    warn_once: Callable[[str], None]
 
     def run(
         self, example: Example, env: EnvSpec, settings: SamplingSettings, seed: int, env_seed: int
@@ -167,7 +167,7 @@ class _EpisodeCalls:
             call.template_kwargs.keys() - variables.keys()
         )
         for name in ignored:
-            self._runner.on_ignored(name)
+            self._runner.warn_once(f"The agent's calls set {name}, which has no effect in this run.")
         try:
             prompt = self._replies.find(call.messages, call.tools, variables)
             new = [call.tools, call.messages[prompt.first_new :]]
@@ -241,7 +241,7 @@ class _EpisodeCalls:
         received = {name: turn for name, turn in self._turns.items() if turn.call.exchange.delivered}
         ordered = order_turns({name: _describe(turn, received) for name, turn in received.items()})
         turns = [received[name] for name in ordered]
-        end, result, forfeits = self._judge_outcome(agent, turns)
+        end, result, error = self._judge_outcome(agent, turns)
 
         records = _log_records(turns)
         first = records[last_conversation(records)[0]] if turns else {"messages": []}
@@ -256,6 +256,7 @@ class _EpisodeCalls:
             calls=records,
             reward=result.reward,
             reward_extra=result.extra,
+            error=error,
         )
         return replace(
             episode,
@@ -265,13 +266,15 @@ class _EpisodeCalls:
             tool_errors=sum(turn.malformed_calls for turn in turns),
             seconds=result.seconds,
             turn_rewards=(*[0.0] * (len(turns) - 1), result.reward or 0.0) if turns else (),
-            forfeits=forfeits,
+            forfeits=error is not None,
         )
 
-    def _judge_outcome(self, agent: Future[EnvResult], turns: list[_Turn]) -> tuple[End, EnvResult, bool]:
-        """Return why the episode ended, the agent's result, and whether the episode forfeits."""
+    def _judge_outcome(
+        self, agent: Future[EnvResult], turns: list[_Turn]
+    ) -> tuple[End, EnvResult, str | None]:
+        """Return why the episode ended, the agent's result, and its error if it raised at a limit."""
         if not turns and "out_of_room" in self._limits_hit:
-            return "dropped", EnvResult(), False
+            return "dropped", EnvResult(), None
         try:
             result = agent.result()
         except EpisodeFailed as error:
@@ -281,14 +284,19 @@ class _EpisodeCalls:
                 error.messages = turns[-1].transcript.messages if turns else None
                 raise
             # The model ran into a limit. Leaving the episode out would let it escape a bad reward that way.
-            return self._latest_limit, EnvResult(reward=0.0), True
+            error_type = ": ".join(str(error).split(": ")[:2])  # as in "run() in a.py failed: KeyError"
+            self._runner.warn_once(
+                f"An episode is penalised, not left out, since its agent raised right after the model hit a "
+                f"limit ({self._latest_limit}): {error_type}. samples.jsonl has the message under `error`."
+            )
+            return self._latest_limit, EnvResult(reward=0.0), str(error)
         if not turns and self._latest_refusal:
             raise EpisodeFailed(f"The agent got no reply, since its call was refused: {self._latest_refusal}")
         if not turns:
             raise self._env.environments.no_call_error()
         if "out_of_turns" in self._limits_hit:
-            return "out_of_turns", result, False
-        return "cut_off" if any(map(self._is_cut_off, turns)) else "done", result, False
+            return "out_of_turns", result, None
+        return "cut_off" if any(map(self._is_cut_off, turns)) else "done", result, None
 
 
 def _new_messages(turn: _Turn, has_parent: bool) -> Messages:

@@ -1,6 +1,5 @@
 """Loads and runs the reward functions and the environment of each dataset and evaluation set."""
 
-import logging
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -31,7 +30,7 @@ from padless.rollout.missing_scores import DroppedTaskCounter
 from padless.rollout.scoring import RewardFailed, ScoredRollout, score_rollout
 from padless.run.job import Job
 from padless.run.state import TrainState
-from padless.terminal import printable
+from padless.terminal import console, printable
 
 ROWS_FOR_COLUMN_NAMES = 1000  # read from each split, evenly spaced
 
@@ -173,15 +172,13 @@ class RewardsAndEnv:
         if AgentEpisodes not in self._loaded:
             endpoint = Endpoint(self.job.cfg.model.name_or_path, self._ranks)
             self._resources.callback(endpoint.close)
-            self._loaded[AgentEpisodes] = endpoint, cache(self._warn_of_ignored_setting)
+            self._loaded[AgentEpisodes] = endpoint, cache(self._warn)
         endpoint, warn_once = self._loaded[AgentEpisodes]
         return AgentEpisodes(endpoint, AgentTranscriptFactory(transcripts), warn_once).run
 
-    def _warn_of_ignored_setting(self, name: str) -> None:
+    def _warn(self, message: str) -> None:
         if self._ranks.is_main:
-            logging.getLogger(__name__).warning(
-                f"The agent's calls set {printable(name)}, which has no effect in this run."
-            )
+            console(stderr=True).print(printable(message), soft_wrap=True)
 
     def _score_instances(self, completions: list[Completion]) -> Future[None]:
         """Start, on a thread, the reward functions that inspect each episode's still open environment."""
