@@ -1,10 +1,12 @@
 """Training when the agent or the environment of some episodes raises or times out."""
 
+import sys
 
 import pytest
 import torch
 
-from tests.recipes.lab import follow, lines, weights, write_rows
+from tests.recipes.in_process import run_in_process
+from tests.recipes.lab import ROOT, follow, lines, weights, write_rows
 
 # Fails as the row says, unless the file `mended` exists. Each instance logs that it was closed.
 GAME = """
@@ -93,3 +95,28 @@ def test_a_small_dataset_of_a_mix_stops_the_run_at_the_same_step_after_a_resume(
     result = lab.run("grpo", run, *mix, "checkpoint.resume=auto", fails=True)
     assert "Stopped after step 1" in result.stdout
     assert "over data.sources.broken.env.max_failed=0.5" in result.stderr
+
+
+AGENT = """
+import json, urllib.request
+
+def run(base_url, api_key, model, prompt, fails):
+    if fails != "silent":
+        body = json.dumps({"model": model, "messages": [{"role": "user", "content": prompt}]}).encode()
+        headers = {"Authorization": f"Bearer {api_key}", "Content-Type": "application/json"}
+        urllib.request.urlopen(urllib.request.Request(f"{base_url}/chat/completions", body, headers)).read()
+    return {"score": 1 / (fails != "raises"), "letters": len(prompt)}
+"""
+
+
+def test_generate_leaves_out_an_agent_that_raises_or_makes_no_call(lab, tmp_path):
+    (tmp_path / "agent.py").write_text(AGENT)
+    tasks(tmp_path, "", "silent", "raises", "")
+    settings = [f"model.name_or_path={lab.model}", "env=agent", "env.path=agent.py", "output=out.jsonl"]
+    settings += ["data=file", "data.path=4.jsonl", "rollout.group_size=2", "rollout.max_new_tokens=3"]
+    result = run_in_process([sys.executable, ROOT / "recipes/generate.py", *settings], tmp_path, False)
+    written = [(line["index"], line["reward"], line["extra"]) for line in lines(tmp_path, "out.jsonl")]
+    assert written == [(index, 1, {"env/letters": 7}) for index in (0, 0, 3, 3)]
+    assert "Left out 4 episodes" in result.stdout and "Left out 2 rows: the agent or" in result.stdout
+    assert "example 1: run() in agent.py returned without calling the model" in result.stderr
+    assert "example 2: run() in agent.py failed: ZeroDivisionError" in result.stderr

@@ -14,6 +14,7 @@ from padless.errors import UserError
 from padless.rewards.arguments import ArgumentBuilder, TrlArgumentBuilder, select_argument_builder
 from padless.rewards.base import AnnotatedScore, ShouldStop, WorkerFunctions, describe_completion
 from padless.worker.client import CallFailed, CallTimedOut, Worker
+from padless.worker.protocol import NO_URL
 
 # Without `reward.functions`, the first of these that the file defines is the reward.
 DEFAULT_FUNCTIONS = ("reward_batch", "reward", "compute_score")
@@ -61,6 +62,11 @@ class FileReward:
             return (
                 "\nThe function's signature names no parameters, so all arguments are passed by keyword. "
                 "If it is decorated, use functools.wraps in the decorator."
+            )
+        if NO_URL in error.info.trace:
+            return (
+                "\nA client without base_url is blocked if the agent's file creates it on import. "
+                "Give it a base_url, or create it inside the reward function."
             )
         if "string indices" in error.reason:  # as from `completion[0]["content"]`
             if isinstance(self.arguments, TrlArgumentBuilder):

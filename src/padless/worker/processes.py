@@ -7,12 +7,12 @@ fork or an emptied environment. Where the limit cannot be set, the process tree 
 """
 
 import _posixsubprocess
+import logging
 import os
 import resource
 import secrets
 import subprocess
 import threading
-import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import suppress
@@ -61,7 +61,6 @@ class TaggedProcesses:
         if not (found := self._find()):
             return
         _signal(found, psutil.Process.terminate)
-        time.sleep(0.02)  # let asyncio reap its own children, or it warns about them
         _, survivors = psutil.wait_procs(found, TERMINATE_SECONDS)
         killed: set[psutil.Process] = set()
         while found := (self._find() | set(survivors)) - killed:  # one may have forked meanwhile
@@ -126,6 +125,8 @@ def track_processes() -> None:
     for name in ("fork", "forkpty", "posix_spawn", "posix_spawnp"):
         setattr(os, name, _tracked(getattr(os, name)))
     vars(os)["system"] = _system
+    # asyncio warns about each of its children that `TaggedProcesses.end` has reaped first.
+    logging.getLogger("asyncio").addFilter(lambda record: "report returncode 255" not in str(record.msg))
 
     start_thread, submit_to_threads = threading.Thread.start, ThreadPoolExecutor.submit
     create_pool, submit_to_pool = ProcessPoolExecutor.__init__, ProcessPoolExecutor.submit
