@@ -102,7 +102,8 @@ import json, urllib.request
 
 def run(base_url, api_key, model, prompt, fails):
     if fails != "silent":
-        body = json.dumps({"model": model, "messages": [{"role": "user", "content": prompt}]}).encode()
+        messages = [{"role": "user", "content": prompt}]
+        body = json.dumps({"model": model, "messages": messages, "max_tokens": 2}).encode()
         headers = {"Authorization": f"Bearer {api_key}", "Content-Type": "application/json"}
         urllib.request.urlopen(urllib.request.Request(f"{base_url}/chat/completions", body, headers)).read()
     return {"score": 1 / (fails != "raises"), "letters": len(prompt)}
