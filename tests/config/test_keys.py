@@ -28,10 +28,13 @@ FREE = (
     *("train.max_steps", "train.max_steps_without_signal", "model.save_precision", "rollout.cache_gib"),
     *(
         "reward.timeout",
-        "reward.concurrency reward.url reward.api_key_env reward.max_retries",
+        "reward.concurrency",
+        "reward.url",
+        "reward.api_key_env",
+        "reward.max_retries",
         "reward.max_tokens",
     ),
-    *("env.timeout", "env.concurrency", "env.main_thread", "env.max_failing_steps"),
+    *("env.timeout", "env.concurrency", "env.main_thread", "env.max_failing_steps", "env.max_failed"),
 )
 
 
