@@ -231,8 +231,8 @@ class AgentRunner:
         A clock stands while its agent waits for the model, or for an event loop that other code is holding.
         """
         holder = self._watch_loop()
-        is_running = holder is not None and holder.api_key in self._runs
-        loop_is_held = is_running or not self._loop.is_running()
+        # The loop does not run while a reward function has the main thread.
+        loop_is_held = (holder and holder.api_key in self._runs) or not self._loop.is_running()
 
         runs = list(self._runs.values())
         for run in runs:
@@ -247,8 +247,7 @@ class AgentRunner:
                 threading.Thread(target=run.earlier_processes.end, daemon=True).start()
             if since_interrupt > CLEANUP_SECONDS:
                 self._end(run, "stopped")
-        # No heartbeat while an ended agent still holds the loop, so the trainer notices if that lasts.
-        if runs and (is_running or holder is None):
+        if any(run.has_started for run in runs):  # if none can start, the main thread is stuck
             self._reporter.send("alive", -1)
 
     def _watch_loop(self) -> _AgentRun | None:

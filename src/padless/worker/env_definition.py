@@ -43,6 +43,8 @@ class EnvDefinition:
             problem = "must define a class with a `reset` method, or import one as `Environment`"
             if with_tools:
                 problem += ", or have a list `tools = [functions]`"
+            if callable(vars(module).get("run")):
+                problem += ". If its run() is an agent, set env=agent"
             raise InvalidEnvironment(problem)
 
         tool_names = [tool.name for tool in self.interface.tools]
