@@ -156,6 +156,7 @@ class ReplyTree:
     def __init__(self, transcripts: AgentTranscriptFactory) -> None:
         self._transcripts = transcripts
         self._replies: dict[str, list[_SentReply]] = {}  # by `_reply_key`
+        self._contexts: dict[tuple[str, str], tuple[Message, str]] = {}  # see `_extend`
 
     def find(self, messages: Messages, tools: Any, template_kwargs: dict[str, Any]) -> AgentPrompt:
         """Return a call's prompt, built on the latest reply of the model that its messages send back."""
@@ -165,7 +166,7 @@ class ReplyTree:
             if sent := message["role"] == "assistant" and self._match(context, message):
                 transcript, context, parent, first_new = sent.transcript, sent.id, sent.id, index + 1
             else:
-                context = digest(context, message)
+                context = self._extend(context, message)
         return AgentPrompt(transcript.with_messages(messages[first_new:]), context, parent, first_new)
 
     def add(self, context: str, reply_id: str, reply: AgentReply, transcript: AgentTranscript) -> None:
@@ -174,6 +175,13 @@ class ReplyTree:
         call_ids = [call.id for call in reply.calls]
         sent = _SentReply(reply_id, (reply.reasoning or "").strip(), call_ids, transcript)
         self._replies.setdefault(_reply_key(context, reply.content, calls), []).append(sent)
+
+    def _extend(self, context: str, message: Message) -> str:
+        """Return the digest of a conversation with one more message. Every later call needs it again."""
+        key = context, message["content"]
+        if key not in self._contexts or self._contexts[key][0] != message:
+            self._contexts[key] = message, digest(context, message)
+        return self._contexts[key][1]
 
     def _match(self, context: str, message: Message) -> _SentReply | None:
         """Return the first recorded reply that `message` is a copy of, with or without its reasoning."""
