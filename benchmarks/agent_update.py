@@ -71,7 +71,7 @@ AGENTS = {
     "The same calls, each after 100 tokens of reasoning": Agent(same_calls=CALLS, reasoning=100),
 }
 PLANNERS = [
-    *(Planner("shared_prefix", budget, hidden_size=576) for budget in (512, 1024, 4096)),
+    *(Planner("shared_prefix", budget, hidden_size=576) for budget in (512, 2048)),
     *(Planner("shared_prefix", budget, sharing_costs=True) for budget in (4096, 16384, 32768)),
 ]
 
@@ -86,14 +86,14 @@ def count_tokens(groups: int) -> Iterator[list[str]]:
 
 
 def time_layouts(model: str, groups: int, budget: int, rounds: int) -> Iterator[list[str]]:
-    """Yield a row for each agent, with the seconds of an update under each layout, and their ratio."""
+    """Yield the seconds of an update under each layout, for the two agents whose episodes share least."""
     learners = [
         build_one_layer_learner(model, Planner(layout, budget, sharing_costs=DEVICE == "cuda"))
         for layout in ("packed", "shared_prefix")
     ]
     for learner in learners:
         time_update(learner, Agent().batch(1).select([0]))  # to warm up
-    for name, agent in AGENTS.items():
+    for name, agent in list(AGENTS.items())[:2]:
         batch, seconds = agent.batch(groups), (list[float](), list[float]())
         for _ in range(rounds):
             for learner, times in zip(learners, seconds):
@@ -106,7 +106,7 @@ def time_layouts(model: str, groups: int, budget: int, rounds: int) -> Iterator[
 def main() -> None:
     parser = build_model_parser(__doc__)
     parser.add_argument("--groups", type=int, default=4, help="the groups of 8 episodes in an update")
-    parser.add_argument("--budget", type=int, default=1024, help="microbatch.max_tokens of the timed updates")
+    parser.add_argument("--budget", type=int, default=2048, help="microbatch.max_tokens of the timed updates")
     parser.add_argument("--rounds", type=int, default=3, help="the timed updates of each agent and layout")
     arguments = parser.parse_args()
     prepare_process()

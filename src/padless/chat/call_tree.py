@@ -67,7 +67,8 @@ def find_branches(calls: Sequence[Call]) -> list[Branch]:
                 verb = "Branches from" if start in continued else "Continues"
                 heading = f"{verb} the reply of call {start.call + 1}"
             elif start.length:
-                heading = f"Branches from call {start.call + 1} after its message {start.length}"
+                shared = f"{start.length} messages" if start.length > 1 else "message"
+                heading = f"Starts with the first {shared} of call {start.call + 1}"
             else:
                 heading = "Starts a new conversation"
             branches.append(Branch(heading, min(depths.get(start, 0) + (start in continued), MAX_INDENT), []))

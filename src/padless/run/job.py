@@ -43,6 +43,7 @@ CPU_MIN_TOKENS = 512  # enough for matmuls to reach their full rate; more costs 
 CPU_MAX_TOKENS = 4096  # longer sequences are split across microbatches
 CPU_MAX_EXTRA_TOKENS = 2048  # on top of one typical sequence, for others that share its prefix
 CPU_EPISODE_TOKENS = 1024  # for multi-turn episodes, whose length is not known in advance
+CPU_AGENT_TOKENS = 2048  # an agent's episode is longer, and the part that does not fit runs forward twice
 
 TYPICAL_DECODE_ROWS = 512  # replies that the local engine decodes at once on a GPU, when enough are waiting
 ROWS_FOR_LABEL_COUNT = 10_000  # sampled from each data source
@@ -248,7 +249,8 @@ class Job:
 
     def _cpu_budget(self) -> int:
         if self.max_turns:
-            return CPU_EPISODE_TOKENS
+            has_agent = any(source.env.name == "agent" for source in self.data_sources.values())
+            return CPU_AGENT_TOKENS if has_agent else CPU_EPISODE_TOKENS
         typical_length = int(np.median(self.data.train.lengths)) if len(self.data.train) else 0
         typical_length += self.max_new_tokens
         # Leave room beyond one sequence. Otherwise sequences that share a long prefix would fall into
