@@ -2,9 +2,9 @@
 
     python benchmarks/agent_update.py [--groups N] [--rounds N]
 
-The agent has a system prompt of 1,000 tokens and makes 12 calls: 5 in its main conversation, 3 by a
-sub-agent, 1 for a summary, and 3 that go on from the summary. A group has 8 episodes. Calls that extend each
-other are joined into one sequence under both layouts.
+The agent has a system prompt of 1,000 tokens and makes 12 calls: 3 in its main conversation, 3 by a
+sub-agent, 2 more in the main conversation, 1 for a summary, and 3 that go on from the summary. A group has 8
+episodes. As in a run, a call is joined to the sequence of the call before it if it extends that call.
 
 The tokens are random. The times are those of one layer of the model, with the layouts taking turns. On a CPU
 they are the process's CPU time, so set OMP_NUM_THREADS=1. `--rounds 0` only counts, and needs no model.
@@ -34,6 +34,7 @@ class Agent:
 
     same_calls: int = 0  # how many of the first calls, and their results, a group's episodes have in common
     reasoning: int = 0  # tokens before each call, which differ between episodes and later calls do not see
+    delegates_after: int = 3  # calls of the main conversation before the sub-agent. With 0, all 6 are joined
     sub_agent_prompt: int = 0  # tokens in the sub-agent's own system prompt. With 0 it has the main agent's
 
     def batch(self, groups: int) -> Batch:
@@ -56,16 +57,19 @@ class Agent:
             return history
 
         system, task = draw(SYSTEM, in_batch), draw(TASK, in_group)
-        call(call(system + task, 5), 1, SUMMARY)
-        summary = turns[-1].completion_ids[-SUMMARY:]
+        history = call(system + task, self.delegates_after)
         call((draw(self.sub_agent_prompt, in_batch) or system) + draw(TASK), 3)
-        call(system + task + summary, 3)
+        call(call(history, 5 - self.delegates_after), 1, SUMMARY)
+        call(system + task + turns[-1].completion_ids[-SUMMARY:], 3)
         return Episode(merge_turns(turns), np.zeros(sum(len(reply) for _, reply in turns), np.float32))
 
 
 AGENTS = {
     "Different calls": Agent(),
-    "Different calls, and a sub-agent with its own 200-token prompt": Agent(sub_agent_prompt=200),
+    "Different calls, with the sub-agent first": Agent(delegates_after=0),
+    "Different calls, with the sub-agent first and on a 200-token prompt": Agent(
+        delegates_after=0, sub_agent_prompt=200
+    ),
     "The same first 6 calls": Agent(same_calls=6),
     "The same calls, but for the last": Agent(same_calls=CALLS - 1),
     "The same calls, each after 100 tokens of reasoning": Agent(same_calls=CALLS, reasoning=100),
@@ -86,14 +90,14 @@ def count_tokens(groups: int) -> Iterator[list[str]]:
 
 
 def time_layouts(model: str, groups: int, budget: int, rounds: int) -> Iterator[list[str]]:
-    """Yield the seconds of an update under each layout, for the two agents whose episodes share least."""
+    """Yield the seconds of an update under each layout, for the agents whose episodes differ."""
     learners = [
         build_one_layer_learner(model, Planner(layout, budget, sharing_costs=DEVICE == "cuda"))
         for layout in ("packed", "shared_prefix")
     ]
     for learner in learners:
         time_update(learner, Agent().batch(1).select([0]))  # to warm up
-    for name, agent in list(AGENTS.items())[:2]:
+    for name, agent in list(AGENTS.items())[:3]:
         batch, seconds = agent.batch(groups), (list[float](), list[float]())
         for _ in range(rounds):
             for learner, times in zip(learners, seconds):

@@ -315,8 +315,11 @@ CASES = {
     "experts_7b": Case(OLMOE_7B, uneven_rows, ranks=8),
     "documents_1b": Case(GEMMA3_1B, long_documents, grpo, has_peer=True),
     "agent_0.6b": Case(QWEN3_06B, partial(agent_calls, agent=Agent()), grpo, has_peer=True),
+    "agent_joined_0.6b": Case(
+        QWEN3_06B, partial(agent_calls, agent=Agent(delegates_after=0)), grpo, has_peer=True
+    ),
     "agent_same_calls_0.6b": Case(
-        QWEN3_06B, partial(agent_calls, agent=Agent(CALLS, 100)), grpo, has_peer=True
+        QWEN3_06B, partial(agent_calls, agent=Agent(CALLS, reasoning=100)), grpo, has_peer=True
     ),
     "decode_0.6b": decode_step(QWEN3_06B, even_rows, rows=512, length=600),
     "decode_windows_1b": decode_step(GEMMA3_1B, rows_in_progress, rows=512),
