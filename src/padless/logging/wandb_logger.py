@@ -127,7 +127,7 @@ class WandbLogger:
         if self._samples_changed:
             self._samples_changed = False
             # In a mix, some rows may be episodes and others single completions.
-            columns = list(dict.fromkeys(name for row in self._samples for name in row))
+            columns: list[Any] = list(dict.fromkeys(name for row in self._samples for name in row))
             table = wandb.Table(columns, [list(map(row.get, columns)) for row in self._samples])
             self._run.log({"step": step, "samples": table})
 

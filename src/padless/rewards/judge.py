@@ -136,7 +136,7 @@ class JudgeReward:
         prompts = [self._build_prompt(completion) for completion in completions]
         # Equal completions share one verdict, so the judge's randomness cannot rank one above the other.
         scores = _run(self._grade_all([*filter(None, dict.fromkeys(prompts))]), stop)
-        return [prompt and scores[prompt] for prompt in prompts]
+        return [scores[prompt] if prompt else None for prompt in prompts]
 
     def _read_columns(self, example: Example) -> dict[str, str] | None:
         """Return the columns that the judge's prompt names, as text, or None if one is null or empty."""
