@@ -220,7 +220,8 @@ async def _read_body(request: web.BaseRequest) -> bytes:
     """Read a request's body, and refuse it as soon as it is known to be over the limit."""
     if request.headers.get("Content-Encoding", "identity").lower() != "identity":
         raise CallRefused("Send the request's body without compression.", status=415)
-    chunks, size = [], 0
+    chunks: list[bytes] = []
+    size = 0
     while max(size, request.content_length or 0) <= MAX_BODY_BYTES:
         if not size and request.headers.get("Expect", "").lower() == "100-continue":  # as curl sends
             await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")

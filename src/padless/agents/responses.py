@@ -34,7 +34,7 @@ def format_stream(completion: Json, include_usage: bool) -> str:
     choices = []
     for choice in completion["choices"]:
         message = choice["message"]
-        deltas = [{"role": "assistant", "content": None if message["content"] is None else ""}]
+        deltas: list[Json] = [{"role": "assistant", "content": None if message["content"] is None else ""}]
         deltas += [
             {k: message[k]} for k in ("reasoning_content", "content", "function_call") if message.get(k)
         ]
@@ -74,7 +74,7 @@ def _format_choice(index: int, choice: ChatChoice, request: ChatRequest) -> Json
         finish_reason = finish_reason.replace("tool_calls", "function_call")
     elif calls:
         message["tool_calls"] = calls
-    tokens = [
+    tokens: list[Json] = [
         {"token": text, "logprob": logprob, "bytes": None, "top_logprobs": []}
         for text, logprob in choice.logprobs
     ]
