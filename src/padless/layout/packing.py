@@ -59,7 +59,9 @@ class Packer:
     With `cache_repeats`, tokens that episodes in different microbatches share are cached where that pays.
     """
 
-    def __init__(self, limits: PlanLimits, batch: Batch, units: list[SeqIds], cache_repeats: bool = True) -> None:
+    def __init__(
+        self, limits: PlanLimits, batch: Batch, units: list[SeqIds], cache_repeats: bool = True
+    ) -> None:
         assert limits.max_tokens or limits.size, "a plan needs a size or a token budget"
         self.limits, self.batch = limits, batch
         self.prefix_planner = PrefixPlanner(limits, batch)
