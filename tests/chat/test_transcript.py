@@ -223,7 +223,7 @@ def test_a_reply_merges_with_its_start_in_the_prompt_and_reset_text_joins_the_us
 
 def test_episodes_of_one_example_share_the_first_prompt_but_no_mutable_state():
     first, second = EpisodeDriver(transcripts_of("qwen2_5")), EpisodeDriver(transcripts_of("qwen2_5"))
-    assert first.transcript.prompt() is second.transcript.prompt()
+    assert first.transcript._prompt is second.transcript._prompt
     first.reply(answer_of("qwen2_5"))
     first.transcript.messages[0]["content"] = "Changed"
     assert second.transcript.messages == [user("Tide?")]

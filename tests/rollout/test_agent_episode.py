@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import tracemalloc
 from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
@@ -77,7 +78,7 @@ class SeededEngine(ScriptedEngine):
 
 
 @contextmanager
-def open_generator(config, engine_type):
+def open_generator(config, engine_type, max_length=900):
     transcripts = transcripts_of("chatml_tools", tools=False)
     with (
         closing(Environments(config, None, RunContext())) as envs,
@@ -85,7 +86,7 @@ def open_generator(config, engine_type):
     ):
         agent = AgentEpisodes(endpoint, AgentTranscriptFactory(transcripts), print)
         env = EnvSpec(
-            envs, transcripts, config.max_turns, 900, run_agent=agent.run if envs.is_agent else None
+            envs, transcripts, config.max_turns, max_length, run_agent=agent.run if envs.is_agent else None
         )
         chat, rollout = transcripts.chat, RolloutConfig(max_new_tokens=60)
         yield RolloutGenerator(engine_type(chat), Ranks(), chat, rollout, {"": env})
@@ -200,3 +201,27 @@ def test_turns_follow_those_that_they_continue_or_quote_whatever_order_they_came
     }
     for names in itertools.permutations(turns):
         assert order_turns({name: turns[name] for name in names}) == list(turns)
+
+
+def test_an_episodes_memory_follows_its_distinct_tokens_and_not_its_calls_times_their_length(tmp_path):
+    (path := tmp_path / "agent.py").write_text(AGENT)
+    calls, characters, sizes = 20, 50_000, []  # this tokenizer has a token for each character
+
+    class MeasuringEngine(ScriptedEngine):
+        def add_request(self, request):
+            sizes.append(tracemalloc.get_traced_memory()[0])
+            super().add_request(request)
+
+    step = "history.extend([{'role': 'user', 'content': 'Go'}, say('Go', history)])"
+    system = f"{{'role': 'system', 'content': 'a' * {characters}}}"
+    script = f"[{step} for history in [[{system}]] for _ in range({calls})] and 1"
+    engine = partial(MeasuringEngine, replies=["Yes."])
+    with open_generator(EnvConfig("agent", str(path), max_turns=calls), engine, 2 * characters) as generator:
+        tracemalloc.start()
+        try:
+            example = Example(0, (sequence([1], []),), "", {"script": script})
+            [episode] = generator.generate([example], (0,), 1).episodes
+        finally:
+            tracemalloc.stop()
+    assert (len(episode.sequences), len(episode.turn_lengths)) == (1, calls)
+    assert (sizes[-1] - sizes[1]) / calls < characters / 2, "a call keeps no copy of the prompt's text or ids"

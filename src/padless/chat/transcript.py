@@ -6,10 +6,9 @@ next prompt is whatever it renders. Either way, only new text is tokenised.
 """
 
 import json
-from bisect import bisect_left
 from collections import OrderedDict
 from copy import copy, deepcopy
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
@@ -39,17 +38,38 @@ _MAX_CACHED_STARTS = 256  # enough for all the groups whose environments may be 
 _MAX_CACHED_TURNS = 2048
 
 
+class _Piece(NamedTuple):
+    """A part of a prompt, usually one turn, after which the prompt's ids can be cut."""
+
+    text: str
+    ids: Tokens
+
+
 @dataclass(frozen=True, eq=False)
 class EncodedPrompt:
-    """A prompt's rendered text and its token ids.
+    """A prompt's rendered text and its token ids, in pieces that it shares with the prompts that extend it.
 
     Earlier replies may keep the ids that were sampled, which can differ from tokenising the text again.
     """
 
-    text: str = ""
-    ids: Tokens = field(default_factory=lambda: np.zeros(0, np.int32))
-    # Pairs (c, t) such that `ids[:t]` encodes `text[:c]`: the points up to which the ids can be reused.
-    boundaries: tuple[tuple[int, int], ...] = ((0, 0),)
+    pieces: tuple[_Piece, ...] = ()
+
+    @property
+    def text(self) -> str:
+        return "".join([piece.text for piece in self.pieces])
+
+    @property
+    def ids(self) -> Tokens:
+        return np.concatenate([np.zeros(0, np.int32), *[piece.ids for piece in self.pieces]])
+
+    def shared_with(self, text: str) -> tuple[tuple[_Piece, ...], int]:
+        """Return the leading pieces that `text` starts with, and the number of their characters."""
+        length = 0
+        for index, piece in enumerate(self.pieces):
+            if not text.startswith(piece.text, length):
+                return self.pieces[:index], length
+            length += len(piece.text)
+        return self.pieces, length
 
 
 class PromptEncoder:
@@ -80,37 +100,24 @@ class PromptEncoder:
 
     def encode(self, text: str, previous: EncodedPrompt) -> EncodedPrompt:
         """Tokenise `text`, reusing the ids of the `previous` prompt for the prefix that the two share."""
-        num_shared = bisect_left(
-            previous.boundaries, True, key=lambda boundary: not text.startswith(previous.text[: boundary[0]])
-        )
-        num_chars, num_tokens = previous.boundaries[num_shared - 1]
-        partial = EncodedPrompt(text, previous.ids[:num_tokens], previous.boundaries[:num_shared])
-        return self.encode_suffix(partial, text[num_chars:])
+        pieces, length = previous.shared_with(text)
+        return self.extend(pieces, text[length:])
 
-    def encode_suffix(self, partial: EncodedPrompt, suffix: str) -> EncodedPrompt:
-        """Tokenise `suffix` and append its ids to `partial`, whose ids cover all its text but `suffix`."""
+    def extend(self, pieces: tuple[_Piece, ...], suffix: str) -> EncodedPrompt:
+        """Return the prompt that has these pieces, and then `suffix`."""
         turns = [turn for turn in self.chat.split_turns(suffix) if turn]
-        encoded = self._encode_turns(turns, partial.ids)
-        num_chars, num_tokens = len(partial.text) - len(suffix), len(partial.ids)
-        boundaries = [(num_chars, num_tokens)]
-        for turn, ids in zip(turns, encoded):
-            num_chars, num_tokens = num_chars + len(turn), num_tokens + len(ids)
-            boundaries.append((num_chars, num_tokens))
-        tokens = np.concatenate([partial.ids, *encoded])
-        return EncodedPrompt(partial.text, tokens, (*partial.boundaries, *boundaries))
+        last_id = next((piece.ids[-1] for piece in reversed(pieces) if len(piece.ids)), None)
+        if turns and last_id is not None:
+            # SentencePiece adds a space at the start of a text. So prepend a token, and strip its id.
+            lead = self.chat.end_of_turn if last_id in self.chat.stop_ids else self.chat.anchor
+            first = turns.pop(0)
+            pieces += (_Piece(first, self._encode_one(lead + first).ids[len(self._encode_one(lead).ids) :]),)
+        return EncodedPrompt((*pieces, *map(self._encode_one, turns)))
 
-    def _encode_turns(self, turns: list[str], preceding_ids: Tokens) -> list[Tokens]:
-        if not (turns and len(preceding_ids)):
-            return list(map(self._encode_one, turns))
-        # SentencePiece adds a space at the start of a text. To avoid that, prepend a token and strip its id.
-        lead = self.chat.end_of_turn if preceding_ids[-1] in self.chat.stop_ids else self.chat.anchor
-        lead_ids, first, *others = map(self._encode_one, [lead, lead + turns[0], *turns[1:]])
-        return [first[len(lead_ids) :], *others]
-
-    def _tokenise(self, text: str) -> Tokens:
-        text = text.encode(errors="replace").decode()  # a tool's output may hold a lone surrogate
-        ids = self.escaper.encode(text) if has_placeholder(text) else self.chat.encode([text])[0]
-        return np.array(ids, np.int32)
+    def _tokenise(self, text: str) -> _Piece:
+        valid = text.encode(errors="replace").decode()  # a tool's output may hold a lone surrogate
+        ids = self.escaper.encode(valid) if has_placeholder(valid) else self.chat.encode([valid])[0]
+        return _Piece(text, np.array(ids, np.int32))
 
 
 @dataclass(frozen=True)
@@ -147,7 +154,7 @@ class Transcript:
         self._start = start
         self._history = list(start.history)
         self._prompt = start.prompt
-        self._generation_prompt, self._prefill = start.generation_prompt, start.prefill
+        self._prefill = start.prefill
         self._pending: _SampledReply | None = None
         self._prompt_is_current = True
         self._num_calls = 0
@@ -158,8 +165,7 @@ class Transcript:
             text = self._render(self._history)
             extended = self._append_sampled_ids(self._pending, text) if self._pending else None
             self._prompt = extended or self._encoder.encode(text, self._prompt)
-            self._generation_prompt, self._prefill = text, ""
-            self._pending, self._prompt_is_current = None, True
+            self._prefill, self._pending, self._prompt_is_current = "", None, True
         return self._prompt.ids
 
     def add_reply(self, ids: list[int], ended: bool) -> Reply:
@@ -175,6 +181,11 @@ class Transcript:
         for message in messages:
             self._format.check_role(message["role"])
         self._append_messages(messages)
+
+    @property
+    def _generation_prompt(self) -> str:
+        """The text of the latest prompt, without any prefill."""
+        return self._start.generation_prompt if self._prompt is self._start.prompt else self._prompt.text
 
     def _append_messages(self, messages: Messages) -> None:
         """Add messages that the model did not sample. Control tokens in them stay plain text."""
@@ -267,9 +278,10 @@ class Transcript:
         if reply.reasoning_marker not in added[: len(added) - len(after)]:
             return None
         reply_ids, after = _reconcile_terminator(self._chat, reply, after)
-        ids = np.concatenate([self._prompt.ids, np.array(reply_ids, np.int32)])
-        boundaries = tuple(boundary for boundary in self._prompt.boundaries if boundary[0] <= len(previous))
-        return self._encoder.encode_suffix(EncodedPrompt(text, ids, boundaries), after)
+        pieces, length = self._prompt.shared_with(previous)  # all but any prefill, which joins the reply
+        prefill = [piece.ids for piece in self._prompt.pieces[len(pieces) :]]
+        ids = np.concatenate([*prefill, np.array(reply_ids, np.int32)])
+        return self._encoder.extend((*pieces, _Piece(text[length : len(text) - len(after)], ids)), after)
 
 
 def _reconcile_terminator(chat: ChatTokenizer, reply: _SampledReply, after: str) -> tuple[list[int], str]:

@@ -13,6 +13,8 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from padless.agents.calls import CallRefused, ChatCall, ChatChoice, ChatReply, ContextTooLong, Exchange
 from padless.agents.endpoint import Endpoint
 from padless.agents.requests import OVERRIDDEN
@@ -82,6 +84,7 @@ class _Call:
 
     exchange: Exchange
     prompt: AgentPrompt
+    prompt_tokens: int
     turns: list["_Turn"] = field(default_factory=list)
 
 
@@ -147,14 +150,15 @@ class _EpisodeCalls:
             raise CallRefused(f"An episode may have at most {setting} replies.", code="max_turns_exceeded")
         limit = min(filter(None, (self._settings.cfg.max_new_tokens, asked.max_tokens)))
         prompt = self._build_prompt(asked, env.max_length - limit)
-        ids, stop = prompt.transcript.prompt(), tuple(filter(None, asked.stop))
+        ids = prompt.transcript.prompt()
 
-        key, call = digest(ids.tobytes(), stop, limit), _Call(exchange, prompt)
+        key, call = digest(ids.tobytes(), asked.stop, limit), _Call(exchange, prompt, len(ids))
         for _ in range(asked.n):
             turn_id = digest(key, self._num_samples[key])
             self._num_samples[key] += 1
             request = self._settings.build_request(ids, derive_seed(self._seed, turn_id), limit)
-            self._turns[turn_id] = _Turn(turn_id, call, replace(request, stop=stop), prompt.transcript)
+            request.stop = asked.stop
+            self._turns[turn_id] = _Turn(turn_id, call, request, prompt.transcript)
             call.turns.append(self._turns[turn_id])
         self._unanswered.setdefault(key, deque()).append(call)
         return [BackgroundRequest(turn.request, partial(self._on_sampled, key, turn)) for turn in call.turns]
@@ -200,6 +204,8 @@ class _EpisodeCalls:
         self._limits_hit.update([limit] if limit else [])
 
     def _on_sampled(self, key: str, turn: _Turn) -> None:
+        # Drop the prompt's ids, or an episode's memory would grow with its calls times their length.
+        turn.request = replace(turn.request, prompt=np.zeros(0, np.int32))
         # Identical calls are answered in order. Two of them may get the same text with different ids or
         # reasoning, and which of those stands for the text in later prompts must not depend on timing.
         turn.is_sampled, calls = True, self._unanswered[key]
@@ -207,7 +213,7 @@ class _EpisodeCalls:
             call = calls.popleft()
             self._note_limit("cut_off" if any(map(self._is_cut_off, call.turns)) else None)
             choices = tuple(map(self._parse, call.turns))
-            call.exchange.reply.set_result(ChatReply(choices, len(turn.request.prompt)))
+            call.exchange.reply.set_result(ChatReply(choices, call.prompt_tokens))
         if not calls:
             del self._unanswered[key]
         self._wake()
@@ -247,7 +253,7 @@ class _EpisodeCalls:
         first = records[last_conversation(records)[0]] if turns else {"messages": []}
         episode = build_episode(
             replace(example, prompt=example.prompt or _first_user_text(turns)),  # data=env has no prompt
-            [turn.request for turn in turns],
+            [replace(turn.request, prompt=turn.call.prompt.transcript.prompt()) for turn in turns],
             end,
             self._settings,
             messages=turns[-1].transcript.messages if turns else [],
@@ -310,7 +316,7 @@ def _describe(turn: _Turn, received: dict[str, _Turn]) -> TurnText:
     # A tool call's id counts as its text, so that a hand-off follows the call that asked for it.
     new = [f"{m.get('tool_call_id', '')}\n{m['content']}" for m in _new_messages(turn, bool(parent))]
     reply = turn.choice.tool_calls[0].id if turn.choice.tool_calls else turn.choice.content
-    return TurnText(parent, "\n".join(new), reply, len(turn.request.prompt))
+    return TurnText(parent, "\n".join(new), reply, turn.call.prompt_tokens)
 
 
 def _first_user_text(turns: list[_Turn]) -> str:
@@ -328,7 +334,7 @@ def _log_records(turns: list[_Turn]) -> tuple[dict[str, Any], ...]:
             "parent": parent,
             "messages": _new_messages(turn, parent is not None),
             "reply": turn.transcript.messages[-1],
-            "prompt_tokens": len(turn.request.prompt),
+            "prompt_tokens": turn.call.prompt_tokens,
             "sampled_tokens": len(turn.request.ids),
             "finish_reason": turn.choice and turn.choice.finish_reason,
         }
