@@ -7,6 +7,7 @@ from contextlib import nullcontext
 import pytest
 
 from padless.config import EngineConfig
+from padless.engines.interface import Request
 from padless.engines.vllm import weight_sync
 from padless.errors import UserError
 from tests.engines.vllm.plain_client import PlainClient
@@ -42,6 +43,23 @@ def test_a_completion_ends_with_the_token_that_completes_a_stop_string(server_ur
     with connected(server_url, served_model, tmp_path, stop=[decode(ids[:2])]) as client:
         episode = client.generate().episodes[index]
     assert (episode.completion.ids, episode.completion.text, episode.end) == (ids[:2], "", "done")
+
+
+def test_a_request_may_have_more_stop_strings_than_the_server_accepts(server_url, served_model, tmp_path):
+    with connected(server_url, served_model, tmp_path, stop=["never"]) as client:
+
+        def sample(*stop):
+            request = Request(EXAMPLES[0].sequences[0].tokens, 1, 12, 1.0, stop=stop)
+            client.engine.wait(client.engine.start(lambda fill_in: fill_in(request, 0)))
+            return request
+
+        uncut, absent = sample(), [f"absent {n}" for n in range(4)]
+        texts = [client.generator.detokenizer.decode([token]) for token in uncut.ids]
+        stop = next(text for text in texts[2:] if text.isascii())
+        by_server, by_client, never = sample(stop), sample(*absent, stop), sample(*absent, "absent")
+    assert by_client.ended and by_client.ids == by_server.ids != uncut.ids
+    assert by_client.logprobs == pytest.approx(by_server.logprobs, abs=1e-3)
+    assert (never.ids, never.ended) == (uncut.ids, uncut.ended)
 
 
 def test_a_lora_run_restores_the_base_weights_that_an_earlier_run_overwrote(

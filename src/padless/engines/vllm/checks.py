@@ -3,7 +3,7 @@
 Each error names the server flag to change.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -50,7 +50,7 @@ class ServerRequirements:
     stop_strings: list[str]
     probe: list[int]  # token ids that both the trainer and the server score
     sample_ids: list[int]  # evenly spaced over the vocabulary
-    sample_text: str  # `sample_ids`, decoded
+    decode: Callable[[list[int]], str]  # the run's tokenizer
 
     @classmethod
     def from_model(
@@ -67,8 +67,8 @@ class ServerRequirements:
         sample_ids = sorted(set(evenly.tolist()))
         probe = ids[: max(2, min(PROBE_TOKENS, max_length - 1))]
         name, commit, digest = model["name_or_path"], model["revision"], model["weights"][:12]
-        stop_ids, sample_text = sorted(chat.stop_ids), chat.decode(sample_ids)
-        return cls(name, commit, digest, max_length, stop_ids, stop_strings, probe, sample_ids, sample_text)
+        stop_ids = sorted(chat.stop_ids)
+        return cls(name, commit, digest, max_length, stop_ids, stop_strings, probe, sample_ids, chat.decode)
 
     def is_named_by(self, root: str) -> bool:
         """Return whether `root`, the model path that a vLLM server reports, names the run's base model."""
@@ -157,7 +157,7 @@ async def _check_tokenizer(server: VllmClient, requirements: ServerRequirements)
     with suppress(RequestRefused):
         text = await server.detokenize(requirements.sample_ids)
     # Spaces are ignored, because tokenizers clean them up differently.
-    if "".join(text.split()) != "".join(requirements.sample_text.split()):
+    if "".join(text.split()) != "".join(requirements.decode(requirements.sample_ids).split()):
         raise UserError(
             f"The vLLM server at {server.url} has a different tokenizer from {requirements.model}. Start it "
             "with the --tokenizer of the run's model, and without --skip-tokenizer-init."

@@ -4,6 +4,7 @@ import asyncio
 import math
 import secrets
 import time
+from bisect import bisect_left
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -16,7 +17,12 @@ import torch
 from padless.config import RunConfig
 from padless.engines.background import BackgroundLoop, gather_or_cancel
 from padless.engines.interface import Request, SampleFn
-from padless.engines.vllm.checks import ServerRequirements, adapted_layer_kinds, perturb_weights
+from padless.engines.vllm.checks import (
+    DEFAULT_MAX_STOP_STRINGS,
+    ServerRequirements,
+    adapted_layer_kinds,
+    perturb_weights,
+)
 from padless.engines.vllm.client import (
     RequestRefused,
     ServerUnavailable,
@@ -70,6 +76,9 @@ class VllmSampler:
             "return_weight_versions": True,
         }
         self._server_version, self._version_lock = LOADING, asyncio.Lock()
+        self._decode = requirements.decode
+        # A server refuses more stop strings than its limit, so the rest of a request's are applied here.
+        self._spare_stops = max(DEFAULT_MAX_STOP_STRINGS - len(requirements.stop_strings), 0)
 
     async def sample(self, request: Request, min_version: int, adapter: bool) -> None:
         """Fill in `request` with a completion, sampled from version `min_version` of the weights or later."""
@@ -102,7 +111,7 @@ class VllmSampler:
 
         options = self._options | request.sampling_filter._asdict()
         options.update(max_tokens=request.max_new_tokens, temperature=request.temperature, seed=request.seed)
-        options["stop"] = [*options["stop"], *request.stop]
+        options["stop"] = [*options["stop"], *request.stop[: self._spare_stops]]
         return await self._server.stream(request.prompt.tolist(), adapter, on_tokens, **options)
 
     async def _wait_for_version(self, min_version: int) -> None:
@@ -145,11 +154,22 @@ class VllmSampler:
             )
         if not all(logprob is not None and logprob > -9999 for logprob in logprobs):  # vLLM's -inf
             raise Diverged("The model's logits are not finite.")
+        if length := self._count_tokens_to_stop(ids, request.stop[self._spare_stops :]):
+            ids, logprobs, finish_reason = ids[:length], logprobs[:length], "stop"
         request.ids, request.logprobs = ids, logprobs
         request.ended, request.weight_version = finish_reason == "stop", oldest
         # vLLM returns only the sampled tokens' log-probs. Their negated sum is an unbiased estimate of the
         # entropy, unless decoding is greedy.
         request.entropy = -sum(logprobs) if request.temperature else math.nan
+
+    def _count_tokens_to_stop(self, ids: list[int], stops: tuple[str, ...]) -> int:
+        """Return how many of `ids` it takes to complete one of the stop strings, or 0 if none occurs."""
+
+        def has_stop(length: int) -> bool:
+            text = self._decode(ids[:length])
+            return any(stop in text for stop in stops)
+
+        return bisect_left(range(len(ids)), True, key=has_stop) if stops and has_stop(len(ids)) else 0
 
 
 class VllmEngine:

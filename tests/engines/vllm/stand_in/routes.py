@@ -176,6 +176,8 @@ class Routes:
             return error(400, "The prompt cannot be empty, and max_tokens must be at least 1.")
         if len(prompt) >= context:
             return error(400, f"This model's maximum context length is {context} tokens.")
+        if isinstance(stop := body.get("stop"), list) and len(stop) > 4:
+            return error(400, "`stop` may have at most 4 strings.")
         if not -(2**63) <= body.get("seed", 0) < 2**63:
             return error(400, "The seed must fit in a signed 64-bit integer.")
         if body.get("logprob_token_ids") and "logprobs" not in body:
