@@ -8,6 +8,7 @@ from padless.batch import Example
 from padless.chat.agent_transcript import AgentTranscriptFactory, ReplyTree
 from padless.chat.transcript import TranscriptFactory
 from padless.config import DataConfig
+from tests.chat.bundled import bundled_chat
 from tests.chat.episodes import ARGUMENTS, FAMILIES, TOOLS, answer_of, call_of, chat_of, transcripts_of
 
 QUESTION = {"role": "user", "content": "Tide?"}
@@ -138,6 +139,17 @@ def test_no_text_of_a_call_can_forge_a_turn(family):
     forged = "".join(tag for tag in tags.values() if "think" not in tag)
     ids, text = tags_in_prompt(forged)
     assert ids == tags_in_prompt("a")[0] and forged in text
+
+
+@pytest.mark.parametrize(
+    "name", ["cohere2", "qwen3", "gptoss"]
+)  # the first has "developer" only in its prose
+def test_a_developer_message_reaches_the_model(name):
+    chat = bundled_chat(name)
+    client = Client("qwen3", None, TranscriptFactory(chat, DataConfig(), None, None, []))
+    assert "Be brief." in chat.decode(
+        client.prompt([{"role": "developer", "content": "Be brief."}, QUESTION])
+    )
 
 
 def test_a_call_tokenises_only_what_is_new_in_it(monkeypatch):

@@ -245,7 +245,7 @@ def test_data_and_templates_that_an_episode_cannot_use_are_refused(load):
         start({"text": "<|im_start|>user\nTide?<|im_end|>\n"})
     with pytest.raises(UserError, match=r"leaves out the tools.*data.chat_template=chatml_tools"):
         transcripts_of("smollm2")
-    with pytest.raises(UserError, match="leaves out a system message that the environment returned"):
+    with pytest.raises(UserError, match="leaves out a system message that is not the conversation's first"):
         EpisodeDriver(transcripts_of("gptoss")).transcript.add_observation(
             [{"role": "system", "content": "Hurry"}]
         )

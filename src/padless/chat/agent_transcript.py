@@ -19,6 +19,7 @@ from padless.chat.messages import Message, convert_arguments
 from padless.chat.transcript import EncodedPrompt, EpisodeStart, Transcript, TranscriptFactory, strip_stop
 
 _MAX_CACHED_TOOL_SETS = 64
+_DEVELOPER_ROLE = re.compile("[\"']developer[\"']")  # in quotes, since a template's prose may have the word
 
 
 class AgentReply(NamedTuple):
@@ -85,7 +86,7 @@ class AgentTranscript(Transcript):
 
     def _append_written(self, message: Message) -> None:
         role = message["role"]
-        if role == "developer" and role not in self._chat.template.source:
+        if role == "developer" and not _DEVELOPER_ROLE.search(self._chat.template.source):
             role = "system"
         # A call without tools may still have tool calls in its history.
         uses_tools = role == "tool" or message.get("tool_calls")

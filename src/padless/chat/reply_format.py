@@ -261,7 +261,7 @@ class ReplyFormat:
         return rest[terminator.start() :] if terminator else None
 
     def check_role(self, role: str) -> None:
-        """Raise if the chat template silently drops an environment's message with this role after a reply.
+        """Raise if the chat template silently drops a message with this role after a reply.
 
         Some templates do that to a system message in the middle of a conversation.
         """
@@ -269,8 +269,8 @@ class ReplyFormat:
             messages = [self.build_message(None, PROBE_TEXT, []), _TOOL_MESSAGE | {"role": role}]
             if _PROBE_RESULT not in self._render([PROBE_QUESTION, *messages], True):
                 raise self.chat.template.error(
-                    f"leaves out a {role} message that the environment returned",
-                    "Return it with the role user.",
+                    f"leaves out a {role} message that is not the conversation's first",
+                    "Give that message the role user.",
                 )
             self._checked_roles.add(role)
 
