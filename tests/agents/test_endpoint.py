@@ -99,7 +99,7 @@ def status(connection):
 
 def parse(**fields):
     body = json.dumps({"model": "policy", "messages": HELLO} | fields)
-    return requests.parse_request(body.encode(), "policy").call
+    return requests.parse_request(body.encode()).call
 
 
 def test_a_reply_and_its_stream_match_openais_types_and_each_other(endpoint, client_for):
@@ -183,7 +183,7 @@ def test_every_parameter_of_openais_has_exactly_one_treatment():
     assert [name for name in treatments if f"`{name}`" not in manual] == []
 
 
-def test_parameters_are_honoured_or_reported_as_overridden():
+def test_parameters_are_honoured_or_overridden():
     harmless = {"user": "u", "logit_bias": {}, "response_format": {"type": "text"}, "presence_penalty": 0.0}
     assert parse(**harmless, temperature=None, tools=[], tool_choice="auto") == ChatCall(HELLO)
     assert parse(stop="x", max_tokens=9, max_completion_tokens=4, n=3, parallel_tool_calls=False) == ChatCall(
@@ -195,8 +195,7 @@ def test_parameters_are_honoured_or_reported_as_overridden():
     allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": TOOLS[1:]}}
     assert parse(tools=TOOLS, tool_choice=allowed).tools == TOOLS[1:]
     sampling = {"temperature": 0, "seed": 0, "frequency_penalty": 1, "top_k": 5, "model": "gpt-4o"}
-    strict = [{"type": "function", "function": {"name": "f", "strict": True}}]
-    assert parse(**sampling, tools=strict).overridden == sampling | {"strict": True}
+    assert parse(**sampling) == ChatCall(HELLO)
 
 
 @pytest.mark.parametrize(
@@ -216,6 +215,7 @@ def test_parameters_are_honoured_or_reported_as_overridden():
         ({"max_tokens": 0}, "max_tokens"),
         ({"max_tokens": True}, "max_tokens"),
         ({"stop": [""]}, "stop"),
+        ({"stop": "\ud83d"}, "stop"),
         ({"stream": "yes"}, "stream"),
         ({"temperature": float("nan")}, None),
         ({"messages": []}, "messages"),

@@ -60,7 +60,7 @@ def run(base_url, api_key, script):
     return eval(script, locals())
 """
 EXAMPLE = Path(__file__).parents[2] / "examples/openai_agent.py"
-TOOLS = [{"type": "function", "function": {"name": "tide"}, "strict": True}]
+TOOLS = [{"type": "function", "function": {"name": "tide", "strict": True}}]
 
 
 class SeededEngine(ScriptedEngine):
@@ -84,7 +84,7 @@ def open_generator(config, engine_type, max_length=900):
         closing(Environments(config, None, RunContext())) as envs,
         closing(Endpoint("m", Ranks())) as endpoint,
     ):
-        agent = AgentEpisodes(endpoint, AgentTranscriptFactory(transcripts), print)
+        agent = AgentEpisodes(endpoint, AgentTranscriptFactory(transcripts), print, needs_order=True)
         env = EnvSpec(
             envs, transcripts, config.max_turns, max_length, run_agent=agent.run if envs.is_agent else None
         )
@@ -163,15 +163,29 @@ def test_a_hand_off_with_a_shorter_prompt_follows_the_call_that_asked_for_it(pla
     assert first["finish_reason"] == "tool_calls" and first["prompt_tokens"] > second["prompt_tokens"]
 
 
+def test_a_warning_says_when_the_last_turn_is_a_guess_or_a_setting_has_no_effect(play, capsys):
+    play("say('Go', [say('Go')]) and 1")
+    assert not capsys.readouterr().out
+    play(f"[say('Go'), say('Go on', tools={TOOLS}, verbosity='low')] and 1")
+    warnings = capsys.readouterr().out
+    assert all(text in warnings for text in ("cannot tell which reply", "set strict", "set verbosity"))
+
+
 def test_what_each_limit_does_to_an_episode(play):
     long, huge = "'Words. ' * 300", "'a' * 10**6"
+    first_turn = "[[{'role': 'user', 'content': 'Go'}, say('Go')]]"
     cases = {  # a script: its episode's end, turns and reward
         "say('Go') and -5": ("done", 1, -5),
         "say('Go') and None": ("done", 1, None),
         "ask('Ramble')['choices'][0]['finish_reason'] == 'length' and 3": ("cut_off", 1, 3),
         "ask('Ramble', max_tokens=2)['usage']['completion_tokens']": ("done", 1, 2),
         "say('Ramble') and 1 / 0": ("cut_off", 1, -5),
-        "[say('Ramble'), say('Go')] and 1 / 0": ("failed", 0, None),
+        "say('Go', [say('Ramble')]) and 1 / 0": ("failed", 0, None),
+        # Overlapping calls may finish in either order, which must not decide between a penalty and a failure.
+        "[say('Ramble'), say('Go')] and 1 / 0": ("cut_off", 2, -5),
+        "[say('Go'), say('Ramble')] and 1 / 0": ("cut_off", 2, -5),
+        f"[say({long}, h) for h in {first_turn}]": ("out_of_room", 1, -5),
+        f"[(ask({long}, h), say('Sum up', h), 1 / 0) for h in {first_turn}]": ("failed", 0, None),
         f"ask({long})['error']['code'] == 'context_length_exceeded' and say('Go') and 4": ("done", 1, 4),
         f"say('Go') and say({huge})": ("out_of_room", 1, -5),
         f"say({long})": ("dropped", 0, None),
@@ -200,7 +214,7 @@ def test_turns_follow_those_that_they_continue_or_quote_whatever_order_they_came
         "answer": TurnText(None, f"So far: {summary}", "4", 30),  # which the first prompt has by chance
     }
     for names in itertools.permutations(turns):
-        assert order_turns({name: turns[name] for name in names}) == list(turns)
+        assert order_turns({name: turns[name] for name in names}) == (list(turns), {"answer"}, False)
 
 
 def test_an_episodes_memory_follows_its_distinct_tokens_and_not_its_calls_times_their_length(tmp_path):

@@ -27,7 +27,6 @@ class ChatCall:
     parallel_tool_calls: bool = True  # if false, a reply may hold at most one tool call
     logprobs: bool = False  # whether the agent wants `ChatChoice.logprobs`
     template_kwargs: dict[str, Any] = field(default_factory=dict)  # variables for the chat template
-    overridden: dict[str, Any] = field(default_factory=dict)  # settings that give way to the run's, by name
 
 
 @dataclass(frozen=True)

@@ -175,7 +175,7 @@ class Endpoint:
     async def _complete(self, request: web.BaseRequest, key: str) -> web.StreamResponse:
         # An agent's tool may print the key, as `env` does, and messages are logged.
         body = (await _read_body(request)).replace(key.encode(), REDACTED_KEY)
-        parsed = parse_request(body, self.model)
+        parsed = parse_request(body)
         state = self._get_state(key)
         answer = state.find_retried(hash(body), request.headers.get("x-stainless-retry-count", "0") != "0")
         if not answer:

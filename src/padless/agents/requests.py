@@ -19,13 +19,10 @@ HONOURED = frozenset(
     "max_completion_tokens logprobs stream stream_options chat_template_kwargs".split()
 )
 TEMPLATE_VARIABLES = ("reasoning_effort", "verbosity")  # which act only through the chat template
-# Training scores tokens under the run's sampling settings, so these give way. Each maps to a value that asks
-# for nothing. `top_k`, `min_p` and `repetition_penalty` are vLLM's additions.
-OVERRIDDEN = {
-    **dict.fromkeys(("model", "temperature", "top_p", "top_k", "seed")),
-    **dict.fromkeys(("frequency_penalty", "presence_penalty", "min_p"), 0),
-    "repetition_penalty": 1,
-}
+# Training scores tokens under the run's sampling settings, so these give way. The last three are vLLM's.
+OVERRIDDEN = frozenset(
+    "model temperature top_p seed frequency_penalty presence_penalty top_k min_p repetition_penalty".split()  # noqa: SIM905
+)
 WITHOUT_EFFECT = frozenset(
     "user safety_identifier metadata store service_tier prediction "  # noqa: SIM905
     "prompt_cache_key prompt_cache_options prompt_cache_retention".split()
@@ -47,6 +44,7 @@ _RESERVED_VARIABLE = re.compile(
     r"self|messages|conversation|tools|documents|chat_template|add_generation_prompt|continue_final_message"
     r"|tokenize.*|padding|truncation|max_length|return_.*|.*_tokens?"
 )
+_SURROGATE = re.compile("[\ud800-\udfff]")  # JSON can spell half of a pair, which UTF-8 cannot
 _TYPE_NAMES = {str: "a string", int: "an integer", bool: "true or false", list: "an array", dict: "an object"}
 
 
@@ -59,8 +57,8 @@ class ChatRequest(NamedTuple):
     uses_functions: bool  # whether the client uses `functions`, the predecessor of `tools`
 
 
-def parse_request(body: bytes, model: str) -> ChatRequest:
-    """Parse a request for the model named `model`, or raise `CallRefused`."""
+def parse_request(body: bytes) -> ChatRequest:
+    """Parse a request, or raise `CallRefused`."""
     try:
         request = json.loads(body, parse_constant=_refuse_constant)
     except (ValueError, RecursionError) as error:
@@ -73,26 +71,17 @@ def parse_request(body: bytes, model: str) -> ChatRequest:
             _refuse(name, REFUSED[name][1])
 
     messages = _typed(request.get("messages"), list, "messages") or _refuse("messages", "is empty")
-    tools = _read_tools(request)
     uses_functions = "functions" in request
-    overridden = {
-        name: request[name] for name, neutral in OVERRIDDEN.items() if request.get(name, neutral) != neutral
-    }
-    if overridden.get("model") == model:
-        del overridden["model"]
-    if any(tool["function"].get("strict") for tool in tools):  # some SDKs set it on every tool
-        overridden["strict"] = True
     limits = [_read_count(request, name) for name in ("max_tokens", "max_completion_tokens")]
     call = ChatCall(
         messages=[_read_message(message, f"messages[{index}]") for index, message in enumerate(messages)],
-        tools=tools or None,
+        tools=_read_tools(request) or None,
         stop=_read_stop(request.get("stop", [])),
         max_tokens=min(filter(None, limits), default=None),
         n=_read_count(request, "n", MAX_CHOICES) or 1,
         parallel_tool_calls=_read_flag(request, "parallel_tool_calls", True) and not uses_functions,
         logprobs=_read_flag(request, "logprobs"),
         template_kwargs=_read_template_kwargs(request),
-        overridden=overridden,
     )
     stream_options = _typed(request.get("stream_options", {}), dict, "stream_options")
     include_usage = _read_flag(stream_options, "include_usage")
@@ -190,6 +179,8 @@ def _read_stop(stop: Any) -> tuple[str, ...]:
     strings = [stop] if isinstance(stop, str) else _typed(stop, list, "stop")
     if len(strings) > MAX_STOP_STRINGS or not all(isinstance(text, str) and text for text in strings):
         _refuse("stop", f"must be at most {MAX_STOP_STRINGS} strings, none of them empty")
+    if _SURROGATE.search("".join(strings)):
+        _refuse("stop", "is not valid Unicode")
     return tuple(strings)
 
 

@@ -17,7 +17,6 @@ import numpy as np
 
 from padless.agents.calls import CallRefused, ChatCall, ChatChoice, ChatReply, ContextTooLong, Exchange
 from padless.agents.endpoint import Endpoint
-from padless.agents.requests import OVERRIDDEN
 from padless.batch import End, Episode, Example, Messages, last_conversation
 from padless.chat.agent_transcript import (
     AgentPrompt,
@@ -41,6 +40,12 @@ from padless.rollout.turn_order import TurnText, order_turns
 from padless.worker.client import CallFailed, CallTimedOut
 
 TYPICAL_CHARACTERS_PER_TOKEN = 4
+ORDER_WARNING = (
+    "Some of the agent's calls neither continue nor quote each other, so padless cannot tell which reply is "
+    "an episode's last. A reward= function may then score another reply, and PPO and loss.turn_discount may "
+    "take the turns in another order. Keep earlier replies in later calls, or use GRPO with a reward from "
+    "run()."
+)
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,7 @@ class AgentEpisodes:
     endpoint: Endpoint
     transcripts: AgentTranscriptFactory
     warn_once: Callable[[str], None]
+    needs_order: bool = False  # whether the loss or a reward function depends on which turn is the last
 
     def run(
         self, example: Example, env: EnvSpec, settings: SamplingSettings, seed: int, env_seed: int
@@ -112,8 +118,8 @@ class _EpisodeCalls:
         self._turns: dict[str, _Turn] = {}
         self._num_samples: Counter[str] = Counter()  # by the digest that identical calls share
         self._unanswered: dict[str, deque[_Call]] = {}  # by that digest, oldest first
-        self._limits_hit: set[End] = set()
-        self._latest_limit: End | None = None  # that the latest answer to the agent ran into
+        self._is_out_of_turns = False
+        self._too_long: set[str | None] = set()  # the parents of the calls that were refused as too long
         self._latest_refusal = ""
 
     def receive(self, exchange: Exchange) -> None:
@@ -132,7 +138,8 @@ class _EpisodeCalls:
                 try:
                     yield from self._accept(exchange)
                 except CallRefused as refusal:
-                    self._refuse(exchange, refusal)
+                    self._latest_refusal = str(refusal)
+                    exchange.reply.set_exception(refusal.with_traceback(None))
             yield self._wake_up
         for turn in self._turns.values():
             if not turn.is_sampled:  # nobody waits for it, so let the engine end it with its next token
@@ -146,6 +153,7 @@ class _EpisodeCalls:
         """Return the requests that sample a call's replies, or raise `CallRefused`."""
         env, asked = self._env, exchange.call
         if len(self._turns) + asked.n > env.max_turns:
+            self._is_out_of_turns = True
             setting = f"{env.environments.cfg.key('max_turns')}={env.max_turns}"
             raise CallRefused(f"An episode may have at most {setting} replies.", code="max_turns_exceeded")
         limit = min(filter(None, (self._settings.cfg.max_new_tokens, asked.max_tokens)))
@@ -167,9 +175,9 @@ class _EpisodeCalls:
         """Return a call's prompt, or raise `CallRefused` if it cannot be rendered in `max_tokens` tokens."""
         transcripts = self._runner.transcripts
         variables = transcripts.usable_variables(call.template_kwargs)
-        ignored = (call.overridden.keys() - OVERRIDDEN.keys()) | (
-            call.template_kwargs.keys() - variables.keys()
-        )
+        ignored = call.template_kwargs.keys() - variables.keys()
+        if any(tool["function"].get("strict") for tool in call.tools or ()):  # some SDKs always set it
+            ignored.add("strict")
         for name in ignored:
             self._runner.warn_once(f"The agent's calls set {name}, which has no effect in this run.")
         try:
@@ -177,31 +185,20 @@ class _EpisodeCalls:
             new = [call.tools, call.messages[prompt.first_new :]]
             characters = len(json.dumps(new, ensure_ascii=False))
             if characters > MAX_CHARACTERS_PER_TOKEN * self._env.max_length:  # not worth tokenising
-                raise ContextTooLong(characters // TYPICAL_CHARACTERS_PER_TOKEN, max_tokens)
-            num_tokens = len(prompt.transcript.prompt())
+                num_tokens = characters // TYPICAL_CHARACTERS_PER_TOKEN
+            else:
+                num_tokens = len(prompt.transcript.prompt())
         except UserError as error:
             message = self._env.transcripts.encoder.escaper.unescape(str(error))
             raise CallRefused(message, "messages") from None
         except RecursionError:
             raise CallRefused("A tool's schema or a tool call's arguments are nested too deeply.") from None
         if num_tokens > max_tokens:
+            self._too_long.add(prompt.parent)
             raise ContextTooLong(num_tokens, max_tokens)
         if not num_tokens:
             raise CallRefused("The messages are empty.", "messages")
         return prompt
-
-    def _refuse(self, exchange: Exchange, refusal: CallRefused) -> None:
-        limits: dict[str | None, End] = {
-            "context_length_exceeded": "out_of_room",
-            "max_turns_exceeded": "out_of_turns",
-        }
-        self._note_limit(limits.get(refusal.code))
-        self._latest_refusal = str(refusal)
-        exchange.reply.set_exception(refusal.with_traceback(None))
-
-    def _note_limit(self, limit: End | None) -> None:
-        self._latest_limit = limit
-        self._limits_hit.update([limit] if limit else [])
 
     def _on_sampled(self, key: str, turn: _Turn) -> None:
         # Drop the prompt's ids, or an episode's memory would grow with its calls times their length.
@@ -211,7 +208,6 @@ class _EpisodeCalls:
         turn.is_sampled, calls = True, self._unanswered[key]
         while calls and all(turn.is_sampled for turn in calls[0].turns):
             call = calls.popleft()
-            self._note_limit("cut_off" if any(map(self._is_cut_off, call.turns)) else None)
             choices = tuple(map(self._parse, call.turns))
             call.exchange.reply.set_result(ChatReply(choices, call.prompt_tokens))
         if not calls:
@@ -245,9 +241,11 @@ class _EpisodeCalls:
     def to_episode(self, example: Example, agent: Future[EnvResult]) -> Episode:
         """Build the episode from the replies that the agent received, or raise `EpisodeFailed`."""
         received = {name: turn for name, turn in self._turns.items() if turn.call.exchange.delivered}
-        ordered = order_turns({name: _describe(turn, received) for name, turn in received.items()})
-        turns = [received[name] for name in ordered]
-        end, result, error = self._judge_outcome(agent, turns)
+        order = order_turns({name: _describe(turn, received) for name, turn in received.items()})
+        turns = [received[name] for name in order.turns]
+        end, result, error = self._judge_outcome(agent, turns, order.ends)
+        if order.is_last_a_guess and self._runner.needs_order:
+            self._runner.warn_once(ORDER_WARNING)
 
         records = _log_records(turns)
         first = records[last_conversation(records)[0]] if turns else {"messages": []}
@@ -275,32 +273,43 @@ class _EpisodeCalls:
             forfeits=error is not None,
         )
 
+    def _find_limit(self, ends: set[str]) -> End | None:
+        """Return a limit that the agent did not get past. `ends` are the turns that no other depends on.
+
+        This must not ask which answer came last, since that depends on timing where calls overlap.
+        """
+        if self._is_out_of_turns:
+            return "out_of_turns"
+        if self._too_long & {None, *ends}:
+            return "out_of_room"
+        return "cut_off" if any(self._is_cut_off(self._turns[name]) for name in ends) else None
+
     def _judge_outcome(
-        self, agent: Future[EnvResult], turns: list[_Turn]
+        self, agent: Future[EnvResult], turns: list[_Turn], ends: set[str]
     ) -> tuple[End, EnvResult, str | None]:
         """Return why the episode ended, the agent's result, and its error if it raised at a limit."""
-        if not turns and "out_of_room" in self._limits_hit:
+        if not turns and self._too_long:
             return "dropped", EnvResult(), None
         try:
             result = agent.result()
         except EpisodeFailed as error:
             cause = error.__cause__
             has_raised = isinstance(cause, CallFailed) and not isinstance(cause, CallTimedOut)
-            if not (turns and has_raised and self._latest_limit):
+            if not (turns and has_raised and (limit := self._find_limit(ends))):
                 error.messages = turns[-1].transcript.messages if turns else None
                 raise
             # The model ran into a limit. Leaving the episode out would let it escape a bad reward that way.
             error_type = ": ".join(str(error).split(": ")[:2])  # as in "run() in a.py failed: KeyError"
             self._runner.warn_once(
-                f"An episode is penalised, not left out, since its agent raised right after the model hit a "
-                f"limit ({self._latest_limit}): {error_type}. samples.jsonl has the message under `error`."
+                f"An episode is penalised, not left out, since its agent raised after the model hit a "
+                f"limit ({limit}): {error_type}. samples.jsonl has the message under `error`."
             )
-            return self._latest_limit, EnvResult(reward=0.0), str(error)
+            return limit, EnvResult(reward=0.0), str(error)
         if not turns and self._latest_refusal:
             raise EpisodeFailed(f"The agent got no reply, since its call was refused: {self._latest_refusal}")
         if not turns:
             raise self._env.environments.no_call_error()
-        if "out_of_turns" in self._limits_hit:
+        if self._is_out_of_turns:
             return "out_of_turns", result, None
         return "cut_off" if any(map(self._is_cut_off, turns)) else "done", result, None
 

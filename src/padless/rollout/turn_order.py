@@ -20,8 +20,16 @@ class TurnText(NamedTuple):
     prompt_tokens: int
 
 
-def order_turns(turns: dict[str, TurnText]) -> list[str]:
-    """Return the ids of the turns, each after those that it depends on, with the longest chain's end last.
+class TurnOrder(NamedTuple):
+    """The ids of an episode's turns, in order."""
+
+    turns: list[str]
+    ends: set[str]  # the turns on which no other depends
+    is_last_a_guess: bool  # whether the two longest chains are equally long
+
+
+def order_turns(turns: dict[str, TurnText]) -> TurnOrder:
+    """Put each turn after those that it depends on, and the end of the longest chain last.
 
     A turn depends on its parent, and on any turn whose reply it quotes, such as a sub-agent's result or a
     summary.
@@ -37,8 +45,10 @@ def order_turns(turns: dict[str, TurnText]) -> list[str]:
     depths: dict[str, int] = {}
     for name in TopologicalSorter(needs).static_order():
         depths[name] = 1 + max((depths[needed] for needed in needs[name]), default=0)
-    last_turns = turns.keys() - {needed for all_needed in needs.values() for needed in all_needed}
-    return list(_depth_first(needs, sorted(last_turns, key=lambda n: (depths[n], turns[n].prompt_tokens, n))))
+    ends = turns.keys() - {needed for all_needed in needs.values() for needed in all_needed}
+    ranked = sorted(ends, key=lambda name: (depths[name], turns[name].prompt_tokens, name))
+    is_tied = len(ranked) > 1 and depths[ranked[-1]] == depths[ranked[-2]]
+    return TurnOrder(list(_depth_first(needs, ranked)), ends, is_tied)
 
 
 def _excerpt(reply: str) -> str:

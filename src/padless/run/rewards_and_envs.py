@@ -14,6 +14,7 @@ from padless.batch import Completion, Example
 from padless.chat.agent_transcript import AgentTranscriptFactory
 from padless.chat.fields import normalise_name
 from padless.chat.transcript import TranscriptFactory
+from padless.config.loss import PPOLossConfig
 from padless.config.sources import DataSource, errors_in_source
 from padless.data.examples import Examples
 from padless.data.files import has_csv_files
@@ -174,7 +175,10 @@ class RewardsAndEnv:
             self._resources.callback(endpoint.close)
             self._loaded[AgentEpisodes] = endpoint, cache(self._warn)
         endpoint, warn_once = self._loaded[AgentEpisodes]
-        return AgentEpisodes(endpoint, AgentTranscriptFactory(transcripts), warn_once).run
+        cfg = self.job.cfg
+        is_ppo = isinstance(getattr(cfg, "loss", None), PPOLossConfig)
+        needs_order = is_ppo or cfg.turn_discount is not None or self.rewards.rewards.keys() != {"env"}
+        return AgentEpisodes(endpoint, AgentTranscriptFactory(transcripts), warn_once, needs_order).run
 
     def _warn(self, message: str) -> None:
         if self._ranks.is_main:
