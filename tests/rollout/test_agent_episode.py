@@ -214,7 +214,7 @@ def test_turns_follow_those_that_they_continue_or_quote_whatever_order_they_came
         "answer": TurnText(None, f"So far: {summary}", "4", 30),  # which the first prompt has by chance
     }
     for names in itertools.permutations(turns):
-        assert order_turns({name: turns[name] for name in names}) == (list(turns), {"answer"}, False)
+        assert order_turns({name: turns[name] for name in names}) == (list(turns), {"answer"})
 
 
 def test_an_episodes_memory_follows_its_distinct_tokens_and_not_its_calls_times_their_length(tmp_path):

@@ -244,7 +244,7 @@ class _EpisodeCalls:
         order = order_turns({name: _describe(turn, received) for name, turn in received.items()})
         turns = [received[name] for name in order.turns]
         end, result, error = self._judge_outcome(agent, turns, order.ends)
-        if order.is_last_a_guess and self._runner.needs_order:
+        if len(order.ends) > 1 and self._runner.needs_order:
             self._runner.warn_once(ORDER_WARNING)
 
         records = _log_records(turns)

@@ -24,8 +24,7 @@ class TurnOrder(NamedTuple):
     """The ids of an episode's turns, in order."""
 
     turns: list[str]
-    ends: set[str]  # the turns on which no other depends
-    is_last_a_guess: bool  # whether the two longest chains are equally long
+    ends: set[str]  # the turns on which no other depends; with several, the last turn is a guess
 
 
 def order_turns(turns: dict[str, TurnText]) -> TurnOrder:
@@ -47,8 +46,7 @@ def order_turns(turns: dict[str, TurnText]) -> TurnOrder:
         depths[name] = 1 + max((depths[needed] for needed in needs[name]), default=0)
     ends = turns.keys() - {needed for all_needed in needs.values() for needed in all_needed}
     ranked = sorted(ends, key=lambda name: (depths[name], turns[name].prompt_tokens, name))
-    is_tied = len(ranked) > 1 and depths[ranked[-1]] == depths[ranked[-2]]
-    return TurnOrder(list(_depth_first(needs, ranked)), ends, is_tied)
+    return TurnOrder(list(_depth_first(needs, ranked)), ends)
 
 
 def _excerpt(reply: str) -> str:
