@@ -8,7 +8,7 @@ import padless
 PACKAGE = Path(padless.__file__).parent
 # A package may import only from those before it. `run/__init__.py` re-exports `recipe` from `launch/`.
 ORDER = """
-    errors terminal paths batch config parallel layout losses chat worker data envs
+    errors terminal paths batch config images parallel layout losses chat worker data envs
     kernels model rewards optim learner engines agents rollout divergence logging checkpoints report
     run launch run.__init__ selftest api cli __init__ __main__
 """.split()  # noqa: SIM905

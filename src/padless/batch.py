@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 if TYPE_CHECKING:
     from torch import Tensor
 
-Tokens = NDArray[np.int32]
+Tokens = NDArray[np.int64]  # a negative id is a token of an image, as `images/identity.py` explains
 Messages = list[dict[str, Any]]
 # What a recipe reads from each row of the data: replies to imitate, a chosen and a rejected reply, replies
 # that are labelled good or bad, or a prompt alone.
@@ -255,7 +255,7 @@ def merge_turns(turns: Iterable[Turn]) -> tuple[Sequence, ...]:
     """
     sequences: list[Sequence] = []
     for prompt, reply in turns:
-        tokens = np.concatenate([prompt, np.asarray(reply, dtype=np.int32)])
+        tokens = np.concatenate([prompt, np.asarray(reply, dtype=np.int64)])
         replies: tuple[range, ...] = (range(len(prompt), len(tokens)),)
         if sequences and np.array_equal(prompt[: len(sequences[-1].tokens)], sequences[-1].tokens):
             replies = (*sequences.pop().replies, *replies)

@@ -36,6 +36,7 @@ from padless.losses.term import LossTerm, check_rows, join_terms
 if TYPE_CHECKING:  # recipes import this module before their first output, and these are slow to import
     from padless.model.fsdp import ParallelModel
     from padless.model.routers import RouterLoss
+    from padless.model.vision.features import ImageFeatures
     from padless.optim import Optimizer
 
 _OutputsByRow = dict[int, list[Tensor]]  # a row's `[R]` outputs, followed by its entropy if its loss reads it
@@ -84,6 +85,7 @@ class Learner:
         layout: Turns a microbatch into padded rows or a packed row.
         optimizer: None for a frozen model.
         scoring: The context manager in which `score` runs. For a LoRA run's reference, it disables adapters.
+        image_features: Gives the vision tower's outputs for the images in a batch.
         router_loss: The load-balancing loss of a mixture of experts, if it is in use.
         veto: Given the loss's metrics in a step's first update, returns a reason to stop the run, or None.
         updates: The number of updates so far in the current step.
@@ -96,6 +98,7 @@ class Learner:
     layout: Layout
     optimizer: Optimizer | None = None
     scoring: Callable[[], AbstractContextManager[Any]] = nullcontext
+    image_features: ImageFeatures | None = None
     router_loss: RouterLoss | None = None
     veto: Callable[[dict[str, float]], str | None] = lambda _: None
     updates: int = 0
@@ -255,7 +258,15 @@ class Learner:
                 yield pass_
 
         try:
-            yield from run_passes(model, self.layout, until_stopped(), ranks.device, output_fns, with_entropy)
+            yield from run_passes(
+                model,
+                self.layout,
+                until_stopped(),
+                ranks.device,
+                output_fns,
+                with_entropy,
+                self.image_features,
+            )
         finally:
             self.weights.release()
 

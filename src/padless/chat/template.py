@@ -6,6 +6,7 @@ from typing import Any
 
 from padless.batch import Messages
 from padless.chat.fields import format_ignore_override, normalise_name
+from padless.chat.images import ChatImages, has_marker
 from padless.chat.messages import SENTINEL, STANDARD_FIELDS, Message
 from padless.config import DataConfig
 from padless.errors import UserError, first_line
@@ -26,13 +27,16 @@ class ChatTemplate:
     `kwargs` are the run's template variables. `origin` names the model or file that errors should point to.
     """
 
-    def __init__(self, tokenizer: Any, source: str, kwargs: dict[str, Any], origin: str) -> None:
+    def __init__(
+        self, tokenizer: Any, source: str, kwargs: dict[str, Any], origin: str, images: ChatImages
+    ) -> None:
         from transformers import PreTrainedTokenizerBase
 
         self.tokenizer = tokenizer
         self.source = source
         self.kwargs = kwargs
         self.origin = origin
+        self.images = images
         self._can_render_directly = (
             type(tokenizer).apply_chat_template is PreTrainedTokenizerBase.apply_chat_template
             and "tools" not in kwargs
@@ -46,6 +50,11 @@ class ChatTemplate:
         kwargs: dict[str, Any] | None = None,
     ) -> str:
         """Return the messages as text. `generate` is transformers' `add_generation_prompt`."""
+        if has_marker(messages):
+            try:
+                return self.images.render(messages, lambda parts: self.render(parts, tools, generate, kwargs))
+            except ValueError as error:
+                raise self.error(f"does not show images: {error}") from error
         try:
             if self._can_render_directly and not (tools or kwargs) and _are_plain_text(messages):
                 # Fast path: for plain messages, the setup in `apply_chat_template` costs more than rendering.

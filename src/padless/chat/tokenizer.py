@@ -7,18 +7,21 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
+from padless.chat.images import ChatImages
 from padless.chat.messages import find_reasoning_tags
 from padless.chat.response_templates import BUILT_IN_TEMPLATES
 from padless.chat.special_tokens import SpecialTokenEscaper, compile_any, has_placeholder
 from padless.chat.template import ChatTemplate
 from padless.config import DataConfig, ModelConfig
 from padless.errors import UserError, first_line
+from padless.images.identity import MARKER_START
+from padless.images.processor import load_image_processor
 
 # For models without a chat template: the messages end to end, with an EOS after each reply.
 PLAIN_TEMPLATE = (
@@ -65,8 +68,9 @@ class ChatTokenizer:
         kwargs: dict[str, Any],
         eos_ids: set[int],
         origin: str = "",
+        images: ChatImages | None = None,
     ) -> None:
-        self.tokenizer = tokenizer
+        self.tokenizer, self.images = tokenizer, images or ChatImages()
         self._backend = getattr(tokenizer, "backend_tokenizer", None)
         bos_id = tokenizer.bos_token_id
         self.bos: str = tokenizer.bos_token if tokenizer.encode("a")[:1] == [bos_id] else ""
@@ -78,7 +82,7 @@ class ChatTokenizer:
             tokenizer.chat_template = source
         self.is_plain = source.endswith(PLAIN_TEMPLATE)
         self.reasoning_tags = find_reasoning_tags(source)
-        self.template = ChatTemplate(tokenizer, source, kwargs, origin or tokenizer.name_or_path)
+        self.template = ChatTemplate(tokenizer, source, kwargs, origin or tokenizer.name_or_path, self.images)
         self.render = self.template.render
 
         prompt, finished = self.render([PROBE_QUESTION], generate=True), self.render([PROBE_QUESTION, _REPLY])
@@ -114,13 +118,15 @@ class ChatTokenizer:
         distinct = list(dict.fromkeys(chain.from_iterable(split_texts)))
         ids = dict(zip(distinct, self._encode_batch(distinct)))
         ids |= {turn: self.escaper.encode(turn) for turn in filter(has_placeholder, distinct)}
+        ids |= {
+            turn: self.images.encode(turn, self._encode_turn) for turn in distinct if MARKER_START in turn
+        }
         return [list(chain.from_iterable(map(ids.__getitem__, turns))) for turns in split_texts]
 
     def decode(self, ids: Any) -> str:
         """Return the exact text of the ids, with special tokens and spacing kept."""
-        return self.tokenizer.decode(
-            [int(token) for token in ids], skip_special_tokens=False, clean_up_tokenization_spaces=False
-        )
+        ids = [int(token) if token >= 0 else self.images.processor.placeholder_id for token in ids]
+        return self.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
     def split_turns(self, text: str) -> list[str]:
         """Split text before each end-of-turn token, provided that doing so cannot change the token ids."""
@@ -196,6 +202,9 @@ class ChatTokenizer:
         template = [self.tokenizer.chat_template, self.template.kwargs]
         settings = [template, self.tokenizer.special_tokens_map, self.bos, self.stop_texts]
         return hashlib.sha256(json.dumps([vocabulary, settings], default=str).encode()).hexdigest()
+
+    def _encode_turn(self, text: str) -> list[int]:
+        return self.escaper.encode(text) if has_placeholder(text) else self._encode_batch([text])[0]
 
     def _encode_batch(self, texts: list[str]) -> list[list[int]]:
         if self._backend is None:
@@ -277,7 +286,8 @@ def load_chat_tokenizer(model: ModelConfig, data: DataConfig) -> ChatTokenizer:
         template, origin = tokenizer.chat_template, model.name_or_path
         # Some multimodal models, such as Mistral Small 3.1, keep their template only in the processor's file.
         template = template or _read_optional_json(model, "chat_template.json").get("chat_template")
-    settings = template, dict(data.template_kwargs), _read_eos_ids(model, tokenizer), origin
+    images = ChatImages(partial(load_image_processor, model, tokenizer))
+    settings = template, dict(data.template_kwargs), _read_eos_ids(model, tokenizer), origin, images
     chat = ChatTokenizer(tokenizer, *settings)
     # A token from `model.add_tokens` that delimits turns is made special, so that decoding can skip it.
     new_tokens = find_new_tokens(model)

@@ -60,7 +60,7 @@ class EncodedPrompt:
 
     @property
     def ids(self) -> Tokens:
-        return np.concatenate([np.zeros(0, np.int32), *[piece.ids for piece in self.pieces]])
+        return np.concatenate([np.zeros(0, np.int64), *[piece.ids for piece in self.pieces]])
 
     def shared_with(self, text: str) -> tuple[tuple[_Piece, ...], int]:
         """Return the leading pieces that `text` starts with, and the number of their characters."""
@@ -117,7 +117,7 @@ class PromptEncoder:
     def _tokenise(self, text: str) -> _Piece:
         valid = text.encode(errors="replace").decode()  # a tool's output may hold a lone surrogate
         ids = self.escaper.encode(valid) if has_placeholder(valid) else self.chat.encode([valid])[0]
-        return _Piece(text, np.array(ids, np.int32))
+        return _Piece(text, np.array(ids, np.int64))
 
 
 @dataclass(frozen=True)
@@ -280,7 +280,7 @@ class Transcript:
         reply_ids, after = _reconcile_terminator(self._chat, reply, after)
         pieces, length = self._prompt.shared_with(previous)  # all but any prefill, which joins the reply
         prefill = [piece.ids for piece in self._prompt.pieces[len(pieces) :]]
-        ids = np.concatenate([*prefill, np.array(reply_ids, np.int32)])
+        ids = np.concatenate([*prefill, np.array(reply_ids, np.int64)])
         return self._encoder.extend((*pieces, _Piece(text[length : len(text) - len(after)], ids)), after)
 
 

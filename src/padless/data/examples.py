@@ -230,7 +230,8 @@ class Examples:
         start, end = self._arrays["token_offsets"][index : index + 2]
         prompt_length = int(self._arrays["prompt_lengths"][index])
         mask = self._arrays["loss_mask"][start + prompt_length : end].astype(bool)
-        return Sequence(self._arrays["tokens"][start:end].copy(), prompt_length, None if mask.all() else mask)
+        tokens = self._arrays["tokens"][start:end].astype(np.int64)
+        return Sequence(tokens, prompt_length, None if mask.all() else mask)
 
 
 class ConcatExamples:

@@ -72,5 +72,5 @@ class ReplyTokeniser:
 def _join_spans(spans: list[list[int]]) -> Sequence:
     """Join [context, reply, context, reply, ...]. The text was not sampled, so its temperature is 1."""
     mask = np.repeat(np.arange(len(spans)) % 2 == 1, list(map(len, spans)))[len(spans[0]) :]
-    tokens = np.fromiter(chain(*spans), np.int32)
+    tokens = np.fromiter(chain(*spans), np.int64)
     return Sequence(tokens, len(spans[0]), None if mask.all() else mask, temperature=1.0)

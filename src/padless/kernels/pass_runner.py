@@ -10,6 +10,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
+from padless.batch import Tokens
 from padless.kernels.prefix_cache import CachedTensor, PrefixStore
 from padless.layout.inputs import Layout, ModelInputs
 from padless.layout.microbatch import Microbatch, SeqIds
@@ -28,6 +29,7 @@ def run_passes(
     device: torch.device,
     output_fns: OutputFnFactory | None = None,
     with_entropy: bool = False,
+    image_features: Callable[[Tokens], Tensor] | None = None,
 ) -> Iterator[tuple[SeqIds, Tensor]]:
     """Run the model on each of a rank's microbatches, and yield sequence ids with their per-token outputs.
 
@@ -45,6 +47,8 @@ def run_passes(
     for microbatch, backward, frees in passes:
         inputs = replace(layout.inputs(microbatch), with_entropy=with_entropy)
         with torch.set_grad_enabled(backward):
+            if inputs.image_ids is not None and image_features:
+                inputs = replace(inputs, image_features=image_features(inputs.image_ids))
             if output_fns:
                 outputs = model(inputs.to(device), store, output_fns(microbatch, inputs))
             else:

@@ -1,6 +1,6 @@
 """Turns a microbatch into the model's input tensors, and the model's flat outputs into a padded tensor."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,7 +9,8 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from padless.batch import Batch, Sequence
+from padless.batch import Batch, Sequence, Tokens
+from padless.images.identity import has_images
 from padless.layout.microbatch import DENSE_LAYOUTS, DUMMY_TOKENS, Microbatch, Positions, Segment, SeqIds
 
 
@@ -22,7 +23,7 @@ class ModelInputs:
     """
 
     input_ids: Tensor  # [rows, width]
-    position_ids: Tensor  # [rows, width]
+    position_ids: Tensor  # [rows, width], or [4, rows, width] with the three axes of multimodal RoPE added
     attention_mask: Tensor | None  # [rows, width], for padded rows only
     segments: list[Segment] | None  # one for each sequence, for a packed row only
     seq_counts: Tensor  # [rows, width] how many sequences contain each token: 0 for padding and in a dummy
@@ -38,6 +39,10 @@ class ModelInputs:
     # The token spans of the packed row whose KV later microbatches read, by cache key. None crosses from one
     # sequence's tokens into the next one's.
     write_spans: dict[Hashable, range] = field(default_factory=dict)
+    # The negative ids of the image tokens, and their indices in the flattened `input_ids`, which has 0 there.
+    image_ids: Tokens | None = None
+    image_positions: Tensor | None = None
+    image_features: Tensor | None = None  # [image tokens, layers, hidden], which `run_passes` adds
 
     def to(self, device: torch.device) -> "ModelInputs":
         """Copy the tensors to the device without blocking, so the host can prepare the next microbatch."""
@@ -56,6 +61,8 @@ class Layout:
     name: str
     pad_id: int = 0
     pad_left: bool = True  # false for a model that does not honour its attention mask
+    # With multimodal RoPE, maps the tokens of a sequence that has images to their `[3, tokens]` positions.
+    three_axis_positions: Callable[[Tokens], Positions] | None = None
 
     def __call__(self, batch: Batch) -> ModelInputs:
         """Return the model's inputs for the entire batch, treated as one microbatch."""
@@ -103,6 +110,7 @@ class Layout:
             output_index=torch.from_numpy(output_index),
             temperatures=list(zip(temperatures, np.bincount(temperature_ids).tolist())),
         )
+        inputs = self._add_images(inputs, microbatch, slice_indices)
         if microbatch.layout in DENSE_LAYOUTS:
             return replace(inputs, attention_mask=inputs.seq_counts)
         return _add_segments(inputs, microbatch)
@@ -118,9 +126,28 @@ class Layout:
         ]
         return indices, (len(indices), width)
 
+    def _add_images(
+        self, inputs: ModelInputs, microbatch: Microbatch, indices: list[Positions]
+    ) -> ModelInputs:
+        """Move the ids of image tokens out of `input_ids`, and give sequences with images their positions."""
+        sequences = [microbatch.batch.sequences[part.seq_id].tokens for part in microbatch.slices]
+        if self.three_axis_positions and any(map(has_images, sequences)):
+            axes = inputs.position_ids.repeat(4, 1, 1)
+            for part, tokens, at in zip(microbatch.slices, sequences, indices):
+                axes.view(4, -1).numpy()[1:, at] = self.three_axis_positions(tokens)[
+                    :, part.start : part.stop
+                ]
+            inputs = replace(inputs, position_ids=axes)
+        ids = inputs.input_ids.view(-1).numpy()
+        if not has_images(ids):
+            return inputs
+        at = np.flatnonzero(ids < 0)
+        input_ids = inputs.input_ids.clamp(min=0)
+        return replace(inputs, input_ids=input_ids, image_ids=ids[at], image_positions=torch.from_numpy(at))
+
     def _dummy_inputs(self) -> ModelInputs:
         """Return a few pad tokens, which a rank without work runs to join FSDP's collectives."""
-        tokens = np.full(DUMMY_TOKENS, self.pad_id, dtype=np.int32)
+        tokens = np.full(DUMMY_TOKENS, self.pad_id, dtype=np.int64)
         inputs = self(Batch.of([[Sequence(tokens, prompt_length=1)]]))
         return replace(inputs, seq_counts=torch.zeros_like(inputs.seq_counts))
 

@@ -272,7 +272,7 @@ def _random_batch(length: int) -> Batch:
     The last is one token shorter, so that a padded layout needs an attention mask.
     """
     rng, lengths = np.random.default_rng(0), [length] * (ROWS - 1) + [max(2, length - 1)]
-    return Batch.of([Sequence(rng.integers(0, 100, n, dtype=np.int32), n - 1)] for n in lengths)
+    return Batch.of([Sequence(rng.integers(0, 100, n), n - 1)] for n in lengths)
 
 
 class _ComparingCompiler:

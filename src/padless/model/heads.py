@@ -33,6 +33,7 @@ from padless.model.blocks import transformer_blocks
 from padless.model.classifier import init_score_weight
 from padless.model.compile import Compiler, grad_mode_without_saving
 from padless.model.lora.token_rows import active_rows
+from padless.model.vision.embeddings import IMAGES_KEY, ImageEmbeddings, embed_images, stand_in_id
 
 # A function that makes a `Policy` return another per-token value than log-probs, such as a divergence from a
 # teacher. It is called as `fn(policy, model_kwargs, inputs)`.
@@ -107,10 +108,21 @@ class Scorer(nn.Module):
             cache = PrefixCache(inputs.read_spans, inputs.write_spans, store)
             attend = SegmentAttention(inputs.segments, device, self.attention, cache, not self.is_compiled)
             recur = SegmentRecurrence(inputs.segments, device, cache)
-            return self.custom_attention_kwargs(inputs.input_ids, inputs.position_ids, attend, recur)
-        set_attn_implementation(self.model, self.default_attention)
-        names = ("input_ids", "position_ids", "attention_mask")
-        return {name: getattr(inputs, name) for name in names} | {"use_cache": False}
+            kwargs = self.custom_attention_kwargs(inputs.input_ids, inputs.position_ids, attend, recur)
+        else:
+            set_attn_implementation(self.model, self.default_attention)
+            names = ("input_ids", "position_ids", "attention_mask")
+            kwargs = {name: getattr(inputs, name) for name in names} | {"use_cache": False}
+        if inputs.image_positions is None:
+            return kwargs
+        assert inputs.image_features is not None, "the inputs have images, but nothing encoded them"
+        return self.with_images(kwargs, ImageEmbeddings(inputs.image_positions, inputs.image_features))
+
+    def with_images(self, kwargs: dict[str, Any], images: ImageEmbeddings) -> dict[str, Any]:
+        """Return the keyword arguments of a forward pass with its images added."""
+        ids = kwargs["input_ids"]
+        ids = ids.flatten().index_fill(0, images.positions, stand_in_id(self.model.config)).view_as(ids)
+        return kwargs | {"input_ids": ids, IMAGES_KEY: images}
 
     def hidden_states(self, kwargs: dict[str, Any], positions: Tensor) -> Tensor:
         """Run the backbone and return its last hidden states at `positions`: `[positions, hidden]`.
@@ -128,8 +140,12 @@ class Scorer(nn.Module):
         """
         compiled = compiled_pass.get()
         reuses_graphs = compiled and not compiled.needs_gradient and self.compiler and self.compiler.trains
-        with grad_mode_without_saving() if reuses_graphs else nullcontext():
-            return model(**kwargs)
+        images = kwargs.get(IMAGES_KEY)
+        with (
+            grad_mode_without_saving() if reuses_graphs else nullcontext(),
+            embed_images(self.model, images) if images else nullcontext(),
+        ):
+            return model(**{name: value for name, value in kwargs.items() if name != IMAGES_KEY})
 
 
 class Policy(Scorer):

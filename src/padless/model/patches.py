@@ -11,6 +11,7 @@ Python's `random`, `signal` and imports, inside the process that runs users' cod
 import logging
 import os
 import sys
+from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
@@ -52,3 +53,20 @@ def disable_dataset_download_counts() -> None:
     import datasets
 
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
+
+
+def import_pixtral_processor() -> Any:
+    """Return transformers' `PixtralProcessor`, which Mistral 3 uses, even if torchvision is not installed.
+
+    Its module imports one arithmetic function from a module that needs torchvision. The module of the Pillow
+    image processor has the same function, and stands in during the import.
+    """
+    package = "transformers.models.pixtral"
+    needs_torchvision = f"{package}.image_processing_pixtral"
+    if not find_spec("torchvision"):
+        sys.modules[needs_torchvision] = import_module(f"{package}.image_processing_pil_pixtral")
+    try:
+        return import_module(f"{package}.processing_pixtral").PixtralProcessor
+    finally:
+        if not find_spec("torchvision"):
+            del sys.modules[needs_torchvision]

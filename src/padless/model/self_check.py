@@ -45,7 +45,7 @@ class Probe:
         vocabulary = len(policy.model.get_input_embeddings().weight)
         for name in ("vocab_size", "unpadded_vocab_size", "output_vocab_size"):
             vocabulary = min(vocabulary, getattr(text, name, None) or vocabulary)
-        tokens = np.random.default_rng(0).integers(0, vocabulary, (3, 12), dtype=np.int32)
+        tokens = np.random.default_rng(0).integers(0, vocabulary, (3, 12))
         tokens[1, :6] = tokens[0, :6]
         self.ids = torch.from_numpy(tokens).long().to(device)  # equal lengths, so nothing is padded
         set_attn_implementation(policy.model, policy.default_attention)

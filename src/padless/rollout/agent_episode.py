@@ -202,7 +202,7 @@ class _EpisodeCalls:
 
     def _on_sampled(self, key: str, turn: _Turn) -> None:
         # Drop the prompt's ids, or an episode's memory would grow with its calls times their length.
-        turn.request = replace(turn.request, prompt=np.zeros(0, np.int32))
+        turn.request = replace(turn.request, prompt=np.zeros(0, np.int64))
         # Identical calls are answered in order. Two of them may get the same text with different ids or
         # reasoning, and which of those stands for the text in later prompts must not depend on timing.
         turn.is_sampled, calls = True, self._unanswered[key]

@@ -256,7 +256,7 @@ def pack_episodes(episodes: list[Episode]) -> Arrays:
     return (
         np.array(scalars, np.float64).flatten(),
         np.array(bounds, np.int64),
-        np.concatenate([np.zeros(0, np.int32), *(sequence.tokens for sequence in sequences)]),
+        np.concatenate([np.zeros(0, np.int64), *(sequence.tokens for sequence in sequences)]),
         np.concatenate([np.zeros(0, np.float32), *(episode.logprobs for episode in episodes)]),
         np.array([version for episode in episodes for version in episode.versions], np.int64),
         np.array([reward for episode in episodes for reward in episode.turn_rewards], np.float64),

@@ -126,7 +126,7 @@ def _split_longest_sequence(planner: Planner, budget: int, longest: int, max_row
 
 
 def _random_batch(num_rows: int, length: int, prefix_length: int) -> Batch:
-    tokens = np.random.default_rng(0).integers(0, 100, (num_rows, length), dtype=np.int32)
+    tokens = np.random.default_rng(0).integers(0, 100, (num_rows, length))
     tokens[:, :prefix_length] = 0
     return Batch.of([Sequence(row, prompt_length=1)] for row in tokens)
 

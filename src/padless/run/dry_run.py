@@ -198,7 +198,7 @@ def _invent_completions(job: Job, example: Example) -> list[Sequence]:
     lengths = rng.integers(1, cfg.rollout.max_new_tokens, cfg.rollout.group_size, endpoint=True)
     sequences = []
     for index, length in enumerate(lengths):
-        completion = np.full(cfg.assume.completion_length or length, -1 - index, np.int32)
+        completion = np.full(cfg.assume.completion_length or length, len(job.chat.tokenizer) + index)
         sequences.append(Sequence(np.append(prompt, completion), len(prompt)))
     return sequences
 

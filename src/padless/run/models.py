@@ -36,6 +36,9 @@ from padless.model.parameters import freeze, freeze_and_check, require_matches
 from padless.model.routers import RouterLoss
 from padless.model.select_kernels import CHUNKED_HEAD, SEQUENCE_SPLITTING, FastPathChecks, select_nf4_kernel
 from padless.model.self_check import Probe
+from padless.model.vision.features import ImageFeatures
+from padless.model.vision.positions import has_three_axis_positions, three_axis_positions
+from padless.model.vision.tower import load_tower
 from padless.model.vocabulary import resize_vocabulary
 from padless.optim import Optimizer, optimizer_class
 from padless.parallel.ranks import Ranks
@@ -91,6 +94,13 @@ class Models:
             keep_logits=not self.cfg.train.gradient_checkpointing,
         )
         self.layout = self.fast_paths.layout
+        if has_three_axis_positions(job.model_config):
+            self.layout = replace(
+                self.layout, three_axis_positions=partial(three_axis_positions, job.chat.images)
+            )
+        self.image_features = ImageFeatures(
+            job.chat.images, lambda: load_tower(self.cfg.model).to(ranks.device, dtype)
+        )
 
         token_ids = self._add_lora(policy.model, self._trained_token_ids)
         self.trained_tokens: list[str] = job.chat.tokenizer.convert_ids_to_tokens(token_ids)
@@ -381,7 +391,9 @@ class Models:
         return optimizer_class(cfg)(weights, cfg, self.cfg.train.max_grad_norm)
 
     def _add_learner(self, weights: ParallelModel[Any], **options: Any) -> Learner:
-        self._learners.append(Learner(weights, self.planner, self.layout, **options))
+        self._learners.append(
+            Learner(weights, self.planner, self.layout, image_features=self.image_features, **options)
+        )
         return self._learners[-1]
 
     def _parallelize(self, module: S, is_teacher: bool = False) -> ParallelModel[S]:

@@ -209,5 +209,5 @@ def connect_to_vllm(
 
 def probe_logprobs(policy: Learner, ids: list[int]) -> list[float]:
     """Return the policy's log-probs of `ids[1:]` at temperature 1, which is how vLLM scores a prompt."""
-    sequence = Sequence(np.array(ids, np.int32), prompt_length=1, temperature=1.0)
+    sequence = Sequence(np.array(ids, np.int64), prompt_length=1, temperature=1.0)
     return policy.score(Batch.of([[sequence]]))[0].tolist()

@@ -41,7 +41,7 @@ SMALL = {
 
 
 def random_tokens(rng: np.random.Generator, count: Any) -> Tokens:
-    return rng.integers(1, 256, int(count), dtype=np.int32)
+    return rng.integers(1, 256, int(count))
 
 
 def random_model(model_type: str, **settings: Any) -> Any:
@@ -111,7 +111,7 @@ def build_requests(
 ) -> list[Request]:
     """Return `samples` generation requests for each prompt, each with a seed of its own."""
     return [
-        Request(np.array(prompt, dtype=np.int32), derive_seed(0, index, sample), max_new_tokens, temperature)
+        Request(np.array(prompt, dtype=np.int64), derive_seed(0, index, sample), max_new_tokens, temperature)
         for index, prompt in enumerate(prompts)
         for sample in range(samples)
     ]
@@ -129,4 +129,4 @@ def run_requests(engine: Engine, requests: list[Request]) -> list[Request]:
 
 def request_to_sequence(request: Request) -> Sequence:
     """Return a finished request's prompt and completion as one sequence."""
-    return Sequence(np.concatenate([request.prompt, request.ids], dtype=np.int32), len(request.prompt))
+    return Sequence(np.concatenate([request.prompt, request.ids], dtype=np.int64), len(request.prompt))

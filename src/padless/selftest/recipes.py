@@ -183,7 +183,7 @@ def _trained_sequences(recipe: str, tokenizer: Any, sampled: Path) -> tuple[list
     sequences = []
     for text, reply, _ in samples:
         prompt = tokenizer.encode(text + END)
-        sequences.append(Sequence(np.array(prompt + reply, np.int32), len(prompt)))
+        sequences.append(Sequence(np.array(prompt + reply, np.int64), len(prompt)))
     return sequences, [reward for *_, reward in samples]
 
 

@@ -172,7 +172,7 @@ def check_compiled_decoder(
 ) -> None:
     """Check that compiled decode steps give the logits of eager ones, and sample the same tokens."""
     # Inductor tunes a kernel for the size that it sees first, so start with a batch of a realistic size.
-    prompt, rows = probe.ids[0].cpu().numpy().astype(np.int32), FIRST_ROWS[probe.device.type]
+    prompt, rows = probe.ids[0].cpu().numpy().astype(np.int64), FIRST_ROWS[probe.device.type]
     decoder = make(policy, Workload(rows, len(prompt) + 1, multi_turn=False), FIRST_BUDGET, compiled=True)
     requests, _ = decoder.schedule(deque(Request(prompt, seed, 1, 1.0) for seed in range(rows)), frozenset())
     decoder.step(probe.ids[0, -1].expand(len(requests)), 0)
@@ -197,7 +197,7 @@ def _decode_probe(
     if the decoder samples other tokens from those logits than eager code does. With `filters`, one of the
     requests samples with top-k and top-p.
     """
-    ids = probe.ids.cpu().numpy().astype(np.int32)
+    ids = probe.ids.cpu().numpy().astype(np.int64)
 
     def request(sequence: int, prompt: int, new: int) -> Request:
         return Request(ids[sequence, :prompt], sequence, new, temperature=(1.0, 0.0, 0.7)[sequence])

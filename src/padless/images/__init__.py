@@ -1,0 +1,7 @@
+"""Images, up to the point where a model needs their pixels.
+
+identity     how an image is named in a message's text, and in a sequence's token ids
+decode       read an image file as a viewer would show it
+store        find the file of an image, given its key
+processor    the model's own processor: the tokens that an image takes, and its pixel values
+"""
