@@ -4,7 +4,6 @@ import errno
 import hashlib
 import os
 import re
-import resource
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -140,6 +139,8 @@ def _fsync(path: Path) -> None:
 
 def raise_open_file_limit() -> None:
     """Let this process open more than the usual 1,024 files, since each agent's connection takes one."""
+    import resource  # imported late, so that Windows reaches the error that says it is unsupported
+
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, MAX_OPEN_FILES)), hard))

@@ -294,6 +294,7 @@ def test_sft_trains_on_an_episodes_finished_replies_alone(settings, model_folder
 
 def test_vllm_writes_the_local_engines_greedy_file_and_is_sent_no_weights(settings, stand_in, tmp_path):
     greedy = *settings, "rollout.temperature=0", "rollout.group_size=1", "max_rows=5"
+    greedy += ("rollout.stop=[a,e,t,n]",)  # as many as a server accepts by default
     generate(tmp_path, *greedy, "output=local.jsonl")
     printed = generate(tmp_path, *greedy, "engine=vllm", f"engine.url={stand_in.url}", "train.batch_size=2")
     assert "it holds the model" in printed.stdout

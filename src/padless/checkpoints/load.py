@@ -126,7 +126,9 @@ def explain_checkpoint_errors(context: str) -> Iterator[None]:
             yield
         except dcp.CheckpointException as error:
             cause: BaseException = next(iter(error.failures.values()))[0]
-            raise UserError(f"{context}: {first_line(cause.__context__ or cause)}") from None
+            while cause.__context__:  # torch.save raises further errors as it tries to close its file
+                cause = cause.__context__
+            raise UserError(f"{context}: {first_line(cause)}") from None
         except (OSError, DamagedCheckpoint) as error:
             raise UserError(f"{context}: {error}") from error
 

@@ -277,14 +277,14 @@ def test_the_server_gets_the_last_visible_gpus(monkeypatch):
         ("launch --vllm-flags=--a grpo", "need --vllm-gpus"),
         ("launch --vllm-gpus 1 --nnodes 2 grpo", "one machine"),
         (
-            "launch --vllm-gpus 1 --vllm sh grpo engine=vllm engine.url=http://node1:8131",
+            "launch --vllm-gpus 1 --vllm sh grpo {model} engine=vllm engine.url=http://node1:8131",
             "only local addresses",
         ),
     ],
 )
-def test_a_bad_command_line_gets_an_error_that_names_the_cause(padless, line, message):
+def test_a_bad_command_line_gets_an_error_that_names_the_cause(padless, line, message, model_folder):
     with pytest.raises(SystemExit, match=message):
-        padless(line)
+        padless(line.format(model=f"model.name_or_path={model_folder}"))
 
 
 def test_engine_url_does_not_affect_the_run_folder_and_is_not_inherited_on_resume():
