@@ -8,9 +8,11 @@ from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 from padless.batch import Tokens
+from padless.images.identity import has_images
 
 T = TypeVar("T")
 
@@ -34,7 +36,7 @@ NO_FILTER = SamplingFilter()
 class Request:
     """A prompt and its sampling settings. The engine adds the sampled tokens, log-probs and entropy."""
 
-    prompt: Tokens
+    prompt: Tokens  # an image's tokens have negative ids, as `images/identity.py` defines them
     seed: int  # a sampled token depends only on this, its position in the completion and its logits
     max_new_tokens: int
     temperature: float  # 0 is greedy
@@ -45,6 +47,10 @@ class Request:
     entropy: float = 0.0  # summed over `ids`
     ended: bool = False  # by a stop token or a stop string, not by `max_new_tokens`
     weight_version: int | None = None  # from a remote engine: the oldest that sampled any of `ids`
+
+    @cached_property
+    def has_images(self) -> bool:
+        return has_images(self.prompt)
 
 
 class Detokenizer(Protocol):

@@ -15,6 +15,7 @@ from padless.checkpoints.load import read_optimizer_records
 from padless.checkpoints.save import checkpoint_tensors
 from padless.config import ModelConfig, OptimizerConfig, TeacherConfig
 from padless.engines.local.engine import LocalEngine
+from padless.engines.local.images import PromptImages
 from padless.engines.local.select_decoder import DecoderChoice, accelerate_decoder, select_decoder
 from padless.errors import UserError
 from padless.kernels.attention import set_attn_implementation
@@ -227,7 +228,8 @@ class Models:
         if self.vllm:
             return self.vllm
         self.decoder = self.decoder or self._select_decoder_late()
-        return LocalEngine(self.policy.weights, self.decoder, self.job.chat, self.cfg.rollout)
+        decoder = self.decoder.with_images(PromptImages(self.image_features, self.layout))
+        return LocalEngine(self.policy.weights, decoder, self.job.chat, self.cfg.rollout)
 
     def tensors(self) -> dict[str, Tensor]:
         """Return the live weights and optimizer state that a checkpoint saves."""

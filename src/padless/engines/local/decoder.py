@@ -5,6 +5,7 @@
 
 import inspect
 from collections import deque
+from dataclasses import replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -15,12 +16,14 @@ from torch import Tensor
 
 from padless.batch import Batch, Sequence
 from padless.engines.interface import Request
+from padless.engines.local.images import PromptImages
 from padless.engines.local.sampling import PLAIN_HEAD, Sampler
 from padless.kernels.attention import set_attn_implementation
 from padless.layout.inputs import Layout, upload
 from padless.model.heads import Policy
 
 MAX_ROWS = 64  # in a batch of the plain decoder
+PADDED = "per_microbatch"  # the layout of its prompts
 
 
 class Decoder(Protocol):
@@ -54,17 +57,23 @@ class PlainDecoder:
     """Decodes with transformers' own attention and cache, for models that `FastDecoder` cannot run.
 
     A batch is decoded to its end while other requests wait. Without `padded`, a batch has only one distinct
-    prompt. Without `cached`, every step recomputes the sequences from their start.
+    prompt. Without `cached`, every step recomputes the sequences from their start. Prompts with images
+    need `images`.
     """
 
-    def __init__(self, policy: Policy, cached: bool, padded: bool) -> None:
+    def __init__(
+        self, policy: Policy, cached: bool, padded: bool, images: PromptImages | None = None
+    ) -> None:
         self.policy, self._rows = policy, list[Request]()
-        self._cached, self._padded = cached, padded
+        self._cached, self._padded, self._images = cached, padded, images
+        layout = images.layout if images else Layout(PADDED)
+        self._layout = replace(layout, name=PADDED, pad_id=0, pad_left=True)
         self._device = policy.model.get_input_embeddings().weight.device
         can_slice = "logits_to_keep" in inspect.signature(policy.model.forward).parameters
         self._last_only = {"logits_to_keep": 1} if can_slice else {}
         self._cache: dict[str, Any] = {}
-        self._ids = self._mask = torch.empty(0)  # [rows, width]
+        self._mask = torch.empty(0)  # [rows, width]
+        self._positions = torch.empty(0)  # [rows, 1] the rotary position of the token that was fed last
 
     def schedule(self, waiting: deque[Request], stop_ids: frozenset[int]) -> tuple[list[Request], int]:
         if not self._rows:
@@ -79,7 +88,8 @@ class PlainDecoder:
         remaining = [index for index, request in enumerate(self._rows) if request not in finished]
         self._rows = [self._rows[index] for index in remaining]
         if remaining and finished:
-            self._select(torch.tensor(remaining, device=self._device))
+            self._select(rows := torch.tensor(remaining, device=self._device))
+            self._positions = self._positions[rows]
 
     def step(self, tokens: Tensor, step: int, with_logits: bool = False) -> Tensor:
         logits, (sampler, settings) = self._logits(tokens), Sampler.for_requests(self._rows)
@@ -87,39 +97,44 @@ class PlainDecoder:
         return torch.cat([sampled, logits], dim=1) if with_logits else sampled
 
     def _logits(self, tokens: Tensor) -> Tensor:
-        if self._rows[0].ids:
-            self._ids = torch.cat([self._ids, tokens[:, None]], dim=1)
-            self._mask = F.pad(self._mask, (0, 1), value=1)
-            return self._forward(1 if self._cached else self._ids.shape[1])
+        if self._cached and self._rows[0].ids:
+            self._mask, self._positions = F.pad(self._mask, (0, 1), value=1), self._positions + 1
+            set_attn_implementation(self.policy.model, self.policy.default_attention)
+            inputs = {"input_ids": tokens[:, None], "position_ids": self._positions}
+            return self._forward(inputs | {"attention_mask": self._mask} | self._cache)
 
-        keys = [request.prompt.tobytes() for request in self._rows]
-        prompts = {key: Sequence(r.prompt, len(r.prompt)) for key, r in zip(keys, self._rows)}
-        inputs = Layout("per_microbatch")(Batch.of([prompts.values()])).to(self._device)
+        rows = [np.append(request.prompt, np.array(request.ids, np.int64)) for request in self._rows]
+        keys = [row.tobytes() for row in rows]
+        distinct = {key: Sequence(row, len(row)) for key, row in zip(keys, rows)}
+        logits = self._prefill(Batch.of([distinct.values()]))
+        indices = torch.tensor([list(distinct).index(key) for key in keys], device=self._device)
+        self._select(indices)
+        offsets = [self._images.position_offset(request) if self._images else 0 for request in self._rows]
+        self._positions = upload([[len(row) - 1 + n] for row, n in zip(rows, offsets)], self._device)
+        return logits[indices]
+
+    def _prefill(self, batch: Batch) -> Tensor:
+        """Feed whole sequences in left-padded rows, as training does, and return the logits after them."""
+        inputs = self._layout(batch)
+        if inputs.image_ids is not None:
+            assert self._images, "a prompt has images, but the decoder has nothing that encodes them"
+            inputs = replace(inputs, image_features=self._images.features(inputs.image_ids))
+        inputs = inputs.to(self._device)
         assert inputs.attention_mask is not None
-        self._ids, self._mask, self._cache = inputs.input_ids, inputs.attention_mask, {}
-        logits = self._forward(self._ids.shape[1])
-        prompt_indices = torch.tensor([list(prompts).index(key) for key in keys], device=self._device)
-        self._select(prompt_indices)
-        return logits[prompt_indices]
+        self._mask = inputs.attention_mask
+        return self._forward(self.policy.model_kwargs(inputs))
 
-    def _forward(self, num_new: int) -> Tensor:
-        """Feed the last `num_new` tokens, and return the fp32 `[rows, vocabulary]` logits after them."""
-        set_attn_implementation(self.policy.model, self.policy.default_attention)
-        positions = (self._mask.cumsum(-1) - 1).clamp(min=0)
-        output = self.policy.model(
-            input_ids=self._ids[:, -num_new:],
-            position_ids=positions[:, -num_new:],
-            attention_mask=self._mask if self._padded else None,
-            use_cache=self._cached,
-            **self._cache,
-            **self._last_only,
-        )
+    def _forward(self, kwargs: dict[str, Any]) -> Tensor:
+        """Run the model, and return the fp32 `[rows, vocabulary]` logits after each row's last token."""
+        if not self._padded and kwargs["attention_mask"] is self._mask:
+            kwargs["attention_mask"] = None
+        output = self.policy._run(self.policy.model, kwargs | self._last_only | {"use_cache": self._cached})
         # Models name their cache argument differently, so pass it back under the name that the output used.
         self._cache = {name: value for name, value in output.items() if isinstance(value, transformers.Cache)}
         return output.logits[:, -1].float()
 
     def _select(self, rows: Tensor) -> None:
-        """Keep, reorder or repeat the batch's sequences, in the input tensors and in transformers' cache."""
-        self._ids, self._mask = self._ids[rows], self._mask[rows]
+        """Keep, reorder or repeat the batch's sequences, in the attention mask and in transformers' cache."""
+        self._mask = self._mask[rows]
         for cache in self._cache.values():
             cache.reorder_cache(rows)

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,6 +22,7 @@ from padless.engines.local.attention_metadata import (
 )
 from padless.engines.local.block_manager import BlockManager, BlockTable
 from padless.engines.local.cuda_graphs import CaptureFn, CudaGraphRunner, StepSpec
+from padless.engines.local.images import PromptImages, TokenSpan
 from padless.engines.local.kv_cache import FLASH_PAGE, KVCache, kv_elements_per_token
 from padless.engines.local.paged_attention import PagedAttention
 from padless.engines.local.prefill import PrefillAttention, PrefillChunk, split_into_passes
@@ -36,7 +37,7 @@ from padless.engines.local.recurrent_state import (
 from padless.engines.local.reordered_weights import ReorderedWeights
 from padless.engines.local.sampling import Sampler
 from padless.engines.local.scheduler import Scheduler
-from padless.kernels.attention import AttentionLayer, AttentionOptions
+from padless.kernels.attention import AttentionFn, AttentionLayer, AttentionOptions
 from padless.kernels.prefix_cache import StateKey
 from padless.kernels.recurrent.recurrences import Recurrence, RecurrenceFn, RecurrenceInputs, RecurrentLayer
 from padless.layout.inputs import upload
@@ -61,6 +62,7 @@ class PrefillPass(NamedTuple):
 
     attention: PrefillAttention
     recurrence: RecurrenceFn | None
+    chunks: list[PrefillChunk]
 
 
 class FastDecoder:
@@ -69,7 +71,7 @@ class FastDecoder:
     `budget` is the bytes for the KV cache and the recurrent states. With `flash`, attention runs on
     FlashAttention in the layers that it supports, and with `split_kv` on its split-KV kernel. With `capture`,
     decode steps run as CUDA graphs, on padded shapes that seldom change. With `compiled`, they run through
-    the policy's `Compiler`.
+    the policy's `Compiler`. Prompts with images need `images`.
     """
 
     def __init__(
@@ -84,9 +86,11 @@ class FastDecoder:
         capture: CaptureFn | None = None,
         compiled: bool = False,
         block_size: int | None = None,
+        images: PromptImages | None = None,
     ) -> None:
         like = policy.model.get_input_embeddings().weight
         self.policy, self.workload, self._device = policy, workload, like.device
+        self._images, self._whole_images = images, False
         self._compiler, self._split_kv = policy.compiler if compiled else None, split_kv
         self._layer_groups = [LayerGroup.for_layer(x, flash, workload.max_length) for x in attention_layers]
         self._groups = list(dict.fromkeys(self._layer_groups)) or [LayerGroup(flash)]
@@ -121,7 +125,7 @@ class FastDecoder:
         self._spec, self._chunks = StepSpec((), Sampler()), list[PrefillChunk]()
         self._inputs = self._stop_tokens = torch.empty(0)
         self._input_sizes: list[int] = []
-        self._stop_ids = frozenset[int]()
+        self._stop_ids, self._has_images = frozenset[int](), False
         self.reset()
 
     def reset(self) -> None:
@@ -130,7 +134,9 @@ class FastDecoder:
         if self.state_cache:
             state_manager = StateManager(self._max_rows, self._num_snapshots, self.workload.multi_turn)
         block_manager = BlockManager(self._num_blocks, self._block_size)
-        self.scheduler = Scheduler(block_manager, self._max_rows, self._burst, state_manager)
+        self.scheduler = Scheduler(
+            block_manager, self._max_rows, self._burst, state_manager, self._whole_images
+        )
         self._reordered_weights = ReorderedWeights(self.policy, self._spare_bytes)
 
     def schedule(self, waiting: deque[Request], stop_ids: frozenset[int]) -> tuple[list[Request], int]:
@@ -149,11 +155,17 @@ class FastDecoder:
         self._spec = StepSpec(shapes, sampler)
 
         # One tensor holds all inputs, so that a CUDA graph's replay needs one copy. It starts with a table of
-        # `[4 + settings, rows]`, in which a padding row repeats the first request.
+        # `[5 + settings, rows]`, in which a padding row repeats the first request.
         sources = np.pad(np.arange(len(requests)), (0, self._spec.rows - len(requests)))
-        positions = np.array([table.length for table in block_tables])[sources]
+        positions = rotary_positions = np.array([table.length for table in block_tables])[sources]
+        self._has_images = any(request.has_images for request in requests)
+        if self._has_images:
+            assert self._images, "a prompt has images, but the decoder has nothing that encodes them"
+            rotary_positions = (
+                positions + np.array(list(map(self._images.position_offset, requests)))[sources]
+            )
         active, tokens = np.ones_like(sources), np.zeros_like(sources)
-        by_row = np.stack([active, sources, tokens, positions, *settings[:, sources]])
+        by_row = np.stack([active, sources, tokens, rotary_positions, positions, *settings[:, sources]])
         self._input_sizes = [by_row.size, *map(len, metadata)]
         self._inputs = upload(np.concatenate([by_row.flatten(), *metadata]), self._device)
         return requests, steps
@@ -164,11 +176,13 @@ class FastDecoder:
         active, sources, row_tokens, *_ = by_row
         torch.index_select(tokens, 0, sources, out=row_tokens)
         if step > 0:
-            by_row[3:5] += 1  # the positions in the sequences, and in their completions
+            by_row[3:6] += 1  # the rotary positions, and those in the sequences and in their completions
             if self.state_cache:  # a row that ends in the middle of a burst keeps its state for the next turn
                 active *= (row_tokens[:, None] != self._stop_tokens).all(1)
-        if merged := self._prefill():
-            return self._decode(spec, self._inputs, merged)[: len(tokens)]
+        merged = self._prefill()
+        spans = self._spans_with_images(merged) if self._has_images and not step else None
+        if merged or spans:
+            return self._decode(spec, self._inputs, merged, spans)[: len(tokens)]
         if self.graphs:
             return self.graphs.replay(spec, partial(self._decode, spec), self._inputs)[: len(tokens)]
         with nullcontext() if self._compiler else self._reordered_weights.applied():
@@ -220,7 +234,7 @@ class FastDecoder:
 
         If the last pass is short, it is not run but returned, to be batched with the next decode step.
         """
-        passes, self._chunks = list(split_into_passes(self._chunks, self._device)), []
+        passes, self._chunks = list(split_into_passes(self._chunks, self._device, self._whole_images)), []
         for chunks in passes:
             if self.state_cache and not any(chunk.tokens for chunk in chunks):
                 for chunk in chunks:
@@ -230,11 +244,13 @@ class FastDecoder:
             attention = PrefillAttention(chunks, self._block_size, self._device, self.policy.attention)
             recur = prefill_recurrence(chunks, self.state_cache, self._device) if self.state_cache else None
             if chunks is passes[-1] and len(attention.tokens) <= MERGED_TOKENS:
-                return PrefillPass(attention, recur)
-            self._run_prefill_pass(attention, recur)
+                return PrefillPass(attention, recur, chunks)
+            self._run_prefill_pass(attention, recur, chunks)
         return None
 
-    def _run_prefill_pass(self, prefill: PrefillAttention, recur: RecurrenceFn | None) -> None:
+    def _run_prefill_pass(
+        self, prefill: PrefillAttention, recur: RecurrenceFn | None, chunks: list[PrefillChunk]
+    ) -> None:
         layers = iter(self.kv_cache.layers)
 
         def attend(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
@@ -242,19 +258,26 @@ class FastDecoder:
             prefill.slot_mapping.write(layer, key, value)
             return prefill(query, key, value, layer, options)
 
-        tokens, positions = prefill.tokens[None], prefill.positions[None]
-        kwargs = self.policy.custom_attention_kwargs(tokens, positions, attend, recur)
+        spans = self._prefill_spans(chunks) if self._has_images else None
+        kwargs = self._model_kwargs(prefill.tokens, prefill.positions, attend, recur, spans)
         with self._compiled_blocks(len(prefill.tokens)):
             self.policy.hidden_states(kwargs, prefill.tokens[:0])  # no output is wanted
 
-    def _decode(self, spec: StepSpec, inputs: Tensor, merged: PrefillPass | None = None) -> Tensor:
+    def _decode(
+        self,
+        spec: StepSpec,
+        inputs: Tensor,
+        merged: PrefillPass | None = None,
+        spans: list[TokenSpan] | None = None,
+    ) -> Tensor:
         """Run the model on one token of each row, and sample the next. Return what `Decoder.step` does.
 
         `merged` is a short prefill to run in the same forward pass. Its tokens follow the decode tokens.
+        `spans` says which requests the pass's tokens belong to, if some of them may be an image's.
         """
         rows, layers = spec.rows, zip(self.kv_cache.layers, self._layer_groups)
         by_row, *metadata = inputs.split(self._input_sizes)
-        (active, sources, tokens, positions), settings = by_row.view(-1, rows).tensor_split([4])
+        (active, sources, tokens, rotary, positions), settings = by_row.view(-1, rows).tensor_split([5])
         by_group = {
             group: PagedAttention(shape, tables, positions, self._compiler, self._split_kv)
             for group, shape, tables in zip(self._groups, spec.shapes, metadata)
@@ -282,12 +305,39 @@ class FastDecoder:
             return torch.cat([decoded, prefill(*new, layer, options)], dim=1)
 
         if prefill:
-            tokens, positions = torch.cat([tokens, prefill.tokens]), torch.cat([positions, prefill.positions])
-        kwargs = self.policy.custom_attention_kwargs(tokens[None], positions[None], attend, recur)
+            tokens, rotary = torch.cat([tokens, prefill.tokens]), torch.cat([rotary, prefill.positions])
+        kwargs = self._model_kwargs(tokens, rotary, attend, recur, spans)
         with self._compiled_blocks(len(tokens)):
             raw_logits, head = self.policy.raw_logits(kwargs, torch.arange(rows, device=self._device))
         sampled = spec.sampler(raw_logits, head, settings, self._compiler)
         return torch.cat([sampled, head.logits(raw_logits)], dim=1) if spec.with_logits else sampled
+
+    def _prefill_spans(self, chunks: list[PrefillChunk]) -> list[TokenSpan]:
+        requests = {table: request for request, table in self.scheduler.running.items()}
+        return [TokenSpan(requests[table], start, start + len(ids)) for table, start, ids, *_ in chunks]
+
+    def _spans_with_images(self, merged: PrefillPass | None) -> list[TokenSpan] | None:
+        """Return the tokens of a burst's first step, or None if it is an ordinary step on text.
+
+        It is not if a prefill joins it, or if it feeds the last token of a prompt that ends with an image.
+        """
+        rows = self.scheduler.rows
+        if not merged and all(request.ids or request.prompt[-1] >= 0 for request in rows):
+            return None
+        spans = [TokenSpan(request, table.length, table.length + 1) for request, table in rows.items()]
+        padding = spans[:1] * (self._spec.rows - len(spans))
+        return spans + padding + self._prefill_spans(merged.chunks if merged else [])
+
+    def _model_kwargs(
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        attend: AttentionFn,
+        recur: RecurrenceFn | None,
+        spans: list[TokenSpan] | None,
+    ) -> dict[str, Any]:
+        kwargs = self.policy.custom_attention_kwargs(tokens[None], positions[None], attend, recur)
+        return self._images.add_to_pass(self.policy, kwargs, spans) if self._images and spans else kwargs
 
     def _compiled_blocks(self, num_tokens: int) -> AbstractContextManager[None]:
         return self.policy.compiled_blocks(num_tokens) if self._compiler else nullcontext()

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from padless.engines.local.attention_metadata import IntArray
 from padless.engines.local.block_manager import BlockTable, KVCacheBlock
+from padless.engines.local.images import is_inside_image
 from padless.engines.local.kv_cache import LayerKVCache, SlotMapping
 from padless.kernels.attention import AttentionOptions
 from padless.kernels.segment_attention import SegmentAttention
@@ -33,28 +34,34 @@ class PrefillChunk(NamedTuple):
     source: int | None = None  # the slot of the recurrent state before the tokens; None at position 0
     targets: tuple[int, ...] = ()  # the slots for the state after the tokens; the first is the row's
 
-    def split(self, max_tokens: int) -> Iterator["PrefillChunk"]:
-        """Split this chunk into chunks of at most `max_tokens`.
+    def split(self, max_tokens: int, whole_images: bool) -> Iterator["PrefillChunk"]:
+        """Split this chunk into chunks of at most `max_tokens`, or longer to keep `whole_images`.
 
         In a model with recurrent layers, each chunk saves those layers' state for the next one to start from.
         """
         block_table, start, tokens, source, targets = self
-        for first in range(0, max(1, len(tokens)), max_tokens):
-            stop = first + max_tokens
+        stop = 0
+        while stop < max(1, len(tokens)):
+            first, stop = stop, stop + max_tokens
+            while whole_images and is_inside_image(tokens, stop):
+                stop += 1
             slots = targets if stop >= len(tokens) else targets[:1]
             yield PrefillChunk(block_table, start + first, tokens[first:stop], source, slots)
             source = targets[0] if targets else None
 
 
-def split_into_passes(chunks: list[PrefillChunk], device: torch.device) -> Iterator[list[PrefillChunk]]:
+def split_into_passes(
+    chunks: list[PrefillChunk], device: torch.device, whole_images: bool = False
+) -> Iterator[list[PrefillChunk]]:
     """Group chunks of prompts into forward passes of a limited number of tokens.
 
-    The order is kept, since a chunk may attend to the keys and values of an earlier one.
+    The order is kept, since a chunk may attend to the keys and values of an earlier one. With
+    `whole_images`, no chunk ends inside an image.
     """
     current: list[PrefillChunk] = []
     tokens = keys = 0
     max_tokens = min(PASS_TOKENS, CPU_PASS_TOKENS) if device.type == "cpu" else PASS_TOKENS
-    for chunk in (piece for unsplit in chunks for piece in unsplit.split(max_tokens)):
+    for chunk in (piece for unsplit in chunks for piece in unsplit.split(max_tokens, whole_images)):
         new = len(chunk.tokens)
         if tokens and new and (tokens + new > max_tokens or keys + chunk.start + new > PASS_KEYS):
             yield current

@@ -5,6 +5,7 @@ from itertools import islice
 
 from padless.engines.interface import Request
 from padless.engines.local.block_manager import BlockManager, BlockTable
+from padless.engines.local.images import is_inside_image
 from padless.engines.local.prefill import PrefillChunk
 from padless.engines.local.recurrent_state import SnapshotKey, StateManager, snapshot_key
 
@@ -16,7 +17,8 @@ class Scheduler:
     """Admits waiting requests into the running batch, and preempts the newest when KV-cache blocks run out.
 
     Each call of `schedule` plans up to `burst` decode steps. A request's block table holds all of its tokens
-    but the last, which is the input of its next step.
+    but the last, which is the input of its next step. With `whole_images`, a prefill never starts inside an
+    image, as a model needs whose image tokens attend to each other in both directions.
     """
 
     def __init__(
@@ -25,9 +27,10 @@ class Scheduler:
         max_rows: int,
         burst: int,
         state_manager: StateManager | None = None,
+        whole_images: bool = False,
     ) -> None:
         self.block_manager, self.state_manager = block_manager, state_manager
-        self._max_rows, self._burst = max_rows, burst
+        self._max_rows, self._burst, self._whole_images = max_rows, burst, whole_images
         self.running: dict[Request, BlockTable] = {}  # oldest first
         self._steps = 0  # in the current burst
 
@@ -98,7 +101,7 @@ class Scheduler:
         while waiting and len(self.running) < self._max_rows:
             request = waiting[0]
             ids = _prefill_ids(request)
-            table = manager.match_prefix(ids)
+            table = self._match_prefix(ids)
             if self.running:
                 needed = manager.blocks_to_admit(table, _length_after(request, headroom))
                 if promised + needed > manager.num_available:
@@ -117,10 +120,19 @@ class Scheduler:
             manager.append(table, ids[table.length :])
         return admitted
 
+    def _match_prefix(self, ids: list[int]) -> BlockTable:
+        """Return a block table for the longest cached prefix of `ids` after which a prefill can start."""
+        table = self.block_manager.match_prefix(ids)
+        while self._whole_images and is_inside_image(ids, length := table.length):
+            while is_inside_image(ids, length):
+                length -= 1
+            table = self.block_manager.match_prefix(ids[:length])
+        return table
+
     def _upcoming_forks(self, waiting: deque[Request]) -> list[SnapshotKey]:
         """Return the positions at which the next waiting requests diverge from the cached sequences."""
         distinct = {request.prompt.tobytes(): request for request in islice(waiting, LOOKAHEAD)}
-        tables = [self.block_manager.match_prefix(_prefill_ids(request)) for request in distinct.values()]
+        tables = [self._match_prefix(_prefill_ids(request)) for request in distinct.values()]
         return [snapshot_key(table, table.length) for table in tables if table.length]
 
 

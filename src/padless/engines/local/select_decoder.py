@@ -21,6 +21,7 @@ from padless.engines.local.checks import (
 from padless.engines.local.cuda_graphs import capture_graph
 from padless.engines.local.decoder import Decoder, PlainDecoder
 from padless.engines.local.fast_decoder import FastDecoder
+from padless.engines.local.images import PromptImages
 from padless.errors import UserError
 from padless.kernels.attention import Unsupported
 from padless.layout.inputs import Layout
@@ -49,9 +50,13 @@ class DecoderChoice(NamedTuple):
         """
         return DecoderChoice(self.name, partial(self.make, **option), (*self.kernels, kernel))
 
+    def with_images(self, images: PromptImages) -> "DecoderChoice":
+        """Return a copy of this choice whose decoder takes prompts with images."""
+        return self._replace(make=partial(self.make, images=images))
+
 
 def _plain_choice(name: str, cached: bool, padded: bool) -> DecoderChoice:
-    return DecoderChoice(name, lambda policy, *_: PlainDecoder(policy, cached, padded))
+    return DecoderChoice(name, lambda policy, *_, **images: PlainDecoder(policy, cached, padded, **images))
 
 
 PLAIN_DECODERS = [
