@@ -34,7 +34,7 @@ class PrefillChunk(NamedTuple):
     source: int | None = None  # the slot of the recurrent state before the tokens; None at position 0
     targets: tuple[int, ...] = ()  # the slots for the state after the tokens; the first is the row's
 
-    def split(self, max_tokens: int, whole_images: bool) -> Iterator["PrefillChunk"]:
+    def split(self, max_tokens: int, whole_images: bool = False) -> Iterator["PrefillChunk"]:
         """Split this chunk into chunks of at most `max_tokens`, or longer to keep `whole_images`.
 
         In a model with recurrent layers, each chunk saves those layers' state for the next one to start from.
