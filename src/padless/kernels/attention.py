@@ -10,8 +10,9 @@ the gradient. An attention sink is one more score with a value of zero, so it is
 kernels need not know about sinks.
 """
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -66,6 +67,16 @@ class AttentionOptions(NamedTuple):
     def kind(self) -> "AttentionOptions":
         """These options with only the scale, sliding window and softcap kept, for comparing layers."""
         return AttentionOptions(self.scale, self.window, self.softcap)
+
+
+class Bidirectional(NamedTuple):
+    """The spans of a packed row whose tokens also attend to later tokens of their span, as in Gemma's images.
+
+    A sliding window limits only how far back a token sees.
+    """
+
+    layers: Literal["all", "windowed"]  # "windowed" leaves the layers without a sliding window causal
+    spans: list[range]  # ascending. One that crosses from a sequence's tokens into the next one's is two
 
 
 class AttentionLayer(NamedTuple):
@@ -205,6 +216,13 @@ def group_segments(segments: list[Segment], max_keys: int) -> list[list[Segment]
         groups[-1].append(segment)
         num_keys += segment.num_keys
     return groups
+
+
+def spans_within(spans: list[range], outer: range) -> list[range]:
+    """Return the parts of these disjoint, ascending spans that lie in `outer`."""
+    first = bisect_right(spans, outer.start, key=lambda span: span.stop)
+    last = bisect_left(spans, outer.stop, key=lambda span: span.start)
+    return [range(max(span.start, outer.start), min(span.stop, outer.stop)) for span in spans[first:last]]
 
 
 def concat(tensors: Sequence[Tensor], dim: int) -> Tensor:

@@ -13,7 +13,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from padless.kernels.attention import AttentionLayer, AttentionOptions, Unsupported
+from padless.kernels.attention import (
+    AttentionLayer,
+    AttentionOptions,
+    Bidirectional,
+    Unsupported,
+    spans_within,
+)
 from padless.kernels.fused_head import FusedHead, make_logprob_fn
 from padless.kernels.prefix_cache import PrefixCache, PrefixStore
 from padless.kernels.segment_attention import PORTABLE, VARLEN, SegmentAttention
@@ -30,15 +36,23 @@ PROBE_WINDOW = 150
 SPLIT_AT = (
     450  # the test row's cached tokens, which end within a sliding window of where its sequences diverge
 )
+# The test row's images: at its start, longer than the sliding window, and across a chunk of queries. Two more
+# start the sequence that branches off first, and end the row.
+PROBE_IMAGES = [range(2), range(20, 290), range(460, 525)]
 
 
 def check_attention(
-    kernel: str, layers: Iterable[AttentionLayer], device: torch.device, dtype: torch.dtype
+    kernel: str,
+    layers: Iterable[AttentionLayer],
+    device: torch.device,
+    dtype: torch.dtype,
+    with_images: bool = False,
 ) -> float:
     """Check an attention kernel against the reference formula, and return the largest relative error.
 
     Each distinct kind of layer runs a test input of packed sequences twice: in one call, and split into two
-    calls, of which the second attends to the cached keys and values of the first.
+    calls, of which the second attends to the cached keys and values of the first. `with_images` gives the
+    input spans in which attention goes both ways.
     """
     errors, end, kinds = [], PROBE_LENGTH[device.type], probe_layers(layers)
     segments = [  # the second and third branch off the first late, and the last after a short prefix
@@ -48,6 +62,7 @@ def check_attention(
         Segment(range(end + 140, end + 143), ()),
         Segment(range(end + 143, end + 150), (range(end + 140, end + 142),)),
     ]
+    images = [*PROBE_IMAGES, range(end, end + 30), range(end + 145, end + 150)] if with_images else []
     if kernel == VARLEN and all(layer.key_dim > MAX_HEAD_DIM for layer in kinds):
         raise Unsupported(f"it does not support a head dimension above {MAX_HEAD_DIM}")
     for layer in kinds:
@@ -61,23 +76,24 @@ def check_attention(
         if layer.has_sinks:
             inputs.append(probe_sinks(layer))
         kernels = [
-            partial(attend, kernel, segments, layer.options)
+            partial(attend, kernel, segments, images, layer.options)
             for attend in (_attend_in_one_pass, _attend_in_two_passes)
         ]
-        formula = partial(_attend_by_formula, segments, layer.options)
+        formula = partial(_attend_by_formula, segments, images, layer.options)
         errors.append(_compare(kernels, formula, inputs, device, dtype))
     return max(errors)
 
 
 def _attend_in_one_pass(
-    kernel: str, segments: list[Segment], options: AttentionOptions, *inputs: Tensor
+    kernel: str, segments: list[Segment], images: list[range], options: AttentionOptions, *inputs: Tensor
 ) -> Tensor:
     query, key, value, options = _unpack_inputs(options, *inputs)
-    return SegmentAttention(segments, query.device, kernel)(query, key, value, options)
+    attend = SegmentAttention(segments, query.device, kernel, bidirectional=Bidirectional("all", images))
+    return attend(query, key, value, options)
 
 
 def _attend_in_two_passes(
-    kernel: str, segments: list[Segment], options: AttentionOptions, *inputs: Tensor
+    kernel: str, segments: list[Segment], images: list[range], options: AttentionOptions, *inputs: Tensor
 ) -> Tensor:
     """Compute attention in two calls, as for a sequence that is split over two microbatches.
 
@@ -95,10 +111,14 @@ def _attend_in_two_passes(
 
     paths = [[part for span in (*s.ancestors, s.span) for part in in_second_pass(span)] for s in segments]
     later = [Segment(path[-1], tuple(path[:-1])) for path in paths]
-    first = SegmentAttention(
-        [Segment(range(SPLIT_AT), ())], device, kernel, PrefixCache({}, write_spans, store)
+    later_images = [in_second_pass(image)[-1] for image in images if image.start >= SPLIT_AT]
+    first, second = (
+        SegmentAttention(row, device, kernel, cache, bidirectional=Bidirectional("all", spans))
+        for row, cache, spans in (
+            ([Segment(range(SPLIT_AT), ())], PrefixCache({}, write_spans, store), images),
+            (later, PrefixCache(read_spans, {}, store), later_images),
+        )
     )
-    second = SegmentAttention(later, device, kernel, PrefixCache(read_spans, {}, store))
 
     def attend(attention: SegmentAttention, tokens: slice) -> Tensor:
         return attention(query[:, :, tokens], key[:, :, tokens], value[:, :, tokens], options)
@@ -136,13 +156,18 @@ def probe_layers(layers: Iterable[AttentionLayer]) -> list[AttentionLayer]:
     return list(kinds)
 
 
-def reference_attention(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+def reference_attention(
+    query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions, images: Iterable[range] = ()
+) -> Tensor:
     """Return causal attention on `[heads, tokens, dim]`, computed with an explicit softmax.
 
-    If there are fewer queries than keys, the queries belong to the last tokens.
+    If there are fewer queries than keys, the queries belong to the last tokens. `images` are spans of the
+    queries in which attention goes both ways.
     """
     offset = key.shape[1] - query.shape[1]
     visible = torch.ones(query.shape[1], key.shape[1], dtype=torch.bool).tril(offset)
+    for image in images:
+        visible[image.start : image.stop, : offset + image.stop] = True
     if options.window:
         visible = visible.triu(offset - options.window + 1)
     mask, outputs = torch.where(visible, 0, -torch.inf), []
@@ -158,12 +183,15 @@ def reference_attention(query: Tensor, key: Tensor, value: Tensor, options: Atte
     return torch.stack(outputs)
 
 
-def _attend_by_formula(segments: list[Segment], options: AttentionOptions, *inputs: Tensor) -> Tensor:
+def _attend_by_formula(
+    segments: list[Segment], images: list[range], options: AttentionOptions, *inputs: Tensor
+) -> Tensor:
     query, key, value, options = _unpack_inputs(options, *inputs)
-    parts = [
-        reference_attention(query[0][:, s.span], key[0][:, s.positions], value[0][:, s.positions], options)
-        for s in segments
-    ]
+    parts = []
+    for segment in segments:
+        span, keys = segment.span, segment.positions
+        own = [range(x.start - span.start, x.stop - span.start) for x in spans_within(images, span)]
+        parts.append(reference_attention(query[0][:, span], key[0][:, keys], value[0][:, keys], options, own))
     return torch.cat(parts, dim=1).transpose(0, 1)[None]
 
 

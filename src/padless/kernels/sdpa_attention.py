@@ -7,7 +7,7 @@ sequence's keys to be contiguous, so a shared prefix is copied for each sequence
 import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from padless.kernels.attention import AttentionOptions, concat, split_keys_and_values
+from padless.kernels.attention import AttentionOptions, concat, spans_within, split_keys_and_values
 from padless.layout.microbatch import Segment
 
 QUERY_CHUNK = 512  # queries at a time, which bounds the size of a mask
@@ -23,10 +23,17 @@ MAX_SCORES = 2**26  # attention scores at a time, where a softcap or sinks need 
 
 
 class SegmentGroup:
-    """Adjacent sequences of a packed row, whose keys and values are copied out in one `index_select`."""
+    """Adjacent sequences of a packed row, whose keys and values are copied out in one `index_select`.
 
-    def __init__(self, segments: list[Segment], device: torch.device) -> None:
+    `images` are the spans of the row in which attention goes both ways.
+    """
+
+    def __init__(self, segments: list[Segment], images: list[range], device: torch.device) -> None:
         self.segments, self._device = segments, device
+        self.images = [  # for each sequence, as indices into the keys that it attends to
+            [_shift(image, s.num_keys - s.span.stop) for image in spans_within(images, s.span)]
+            for s in segments
+        ]
         self.queries = slice(segments[0].span.start, segments[-1].span.stop)
         self.query_lengths = [len(segment.span) for segment in segments]
         self.key_lengths = [segment.num_keys for segment in segments]
@@ -38,6 +45,33 @@ class SegmentGroup:
         A shared prefix appears once for each sequence that attends to it.
         """
         return torch.from_numpy(np.concatenate([s.positions for s in self.segments])).to(self._device)
+
+
+class _Mask(NamedTuple):
+    """Which keys some of a sequence's queries see. All ranges index the keys that it attends to."""
+
+    queries: range
+    keys: range
+    window: int
+    images: list[range]
+
+    def build(self, device: torch.device) -> Tensor:
+        """Return a `[queries, keys]` mask, true where a query sees a key."""
+        queries, keys = (torch.arange(x.start, x.stop, device=device) for x in (self.queries, self.keys))
+        last_keys = queries.clone() if self.images else queries
+        for image in spans_within(self.images, self.queries):
+            rows = _shift(image, -self.queries.start)
+            last_keys[rows.start : rows.stop].fill_(_end_of_image(self.images, image.stop) - 1)
+        return (keys <= last_keys[:, None]) & (keys > queries[:, None] - self.window)
+
+
+def _shift(span: range, offset: int) -> range:
+    return range(span.start + offset, span.stop + offset)
+
+
+def _end_of_image(images: list[range], stop: int) -> int:
+    """Return where the keys end that the queries before `stop` see: there, unless it is inside an image."""
+    return next((image.stop for image in images if stop in image[1:]), stop)
 
 
 def attend_in_groups(
@@ -116,8 +150,8 @@ def attend_group(
     `key` and `value` must hold each sequence's tokens end to end, with its own copy of any shared prefix.
     """
     keys, values = (_repeat_kv(states, query).split(group.key_lengths, dim=2) for states in (key, value))
-    segments = zip(query.split(group.query_lengths, dim=2), keys, values)
-    outputs = [output for q, k, v in segments for output in _attend_segment(q, k, v, options)]
+    segments = zip(query.split(group.query_lengths, dim=2), keys, values, group.images)
+    outputs = [output for segment in segments for output in _attend_segment(*segment, options)]
     return torch.cat([output.transpose(1, 2) for output in outputs], dim=1)
 
 
@@ -125,14 +159,16 @@ def _repeat_kv(states: Tensor, query: Tensor) -> Tensor:
     return states.repeat_interleave(query.shape[1] // states.shape[1], dim=1)
 
 
-def _attend_segment(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Iterator[Tensor]:
-    """Yield one sequence's causal attention, a chunk of queries at a time.
+def _attend_segment(
+    query: Tensor, key: Tensor, value: Tensor, images: list[range], options: AttentionOptions
+) -> Iterator[Tensor]:
+    """Yield one sequence's attention, which is causal except in `images`, a chunk of queries at a time.
 
     If there are fewer queries than keys, the queries belong to the last tokens.
     """
     stop = key.shape[2] - query.shape[2]
     can_use_sdpa = not options.softcap and options.sinks is None
-    if can_use_sdpa and not (stop or options.window):
+    if can_use_sdpa and not (stop or options.window or images):
         yield F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=options.scale)
         return
     window = options.window or key.shape[2]
@@ -141,32 +177,27 @@ def _attend_segment(query: Tensor, key: Tensor, value: Tensor, options: Attentio
         size = min(size, math.ceil(MAX_SCORES / (query.shape[1] * window)))
     for q in query.split(size, dim=2):
         start, stop = stop, stop + q.shape[2]
-        first = max(0, start - window + 1)
-        k, v = key[:, :, first:stop], value[:, :, first:stop]
+        first, last = max(0, start - window + 1), _end_of_image(images, stop)
+        k, v = key[:, :, first:last], value[:, :, first:last]
+        mask = _Mask(range(start, stop), range(first, last), window, images)
         if can_use_sdpa:
-            mask = _causal_mask(q, k, window)
-            yield F.scaled_dot_product_attention(q, k, v, attn_mask=mask, scale=options.scale)
+            yield F.scaled_dot_product_attention(q, k, v, attn_mask=mask.build(q.device), scale=options.scale)
         elif torch.is_grad_enabled():  # saved for backward, the scores would grow with queries times keys
             yield checkpoint(
-                _eager_attention, q, k, v, options, use_reentrant=False, preserve_rng_state=False
+                _eager_attention, q, k, v, mask, options, use_reentrant=False, preserve_rng_state=False
             )
         else:
-            yield _eager_attention(q, k, v, options)
+            yield _eager_attention(q, k, v, mask, options)
 
 
-def _causal_mask(query: Tensor, key: Tensor, window: int | None) -> Tensor:
-    """Return a `[queries, keys]` mask, true where a query sees a key. The queries are the last tokens."""
-    positions = torch.arange(key.shape[2], device=query.device)
-    distance = positions[-query.shape[2] :, None] - positions
-    return (distance >= 0) & (distance < (window or len(positions)))
-
-
-def _eager_attention(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+def _eager_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: _Mask, options: AttentionOptions
+) -> Tensor:
     """Return attention with an explicit fp32 softmax, since SDPA supports no softcap or attention sinks."""
     scores = (query.float() * (options.scale / (options.softcap or 1))) @ key.float().mT
     if options.softcap:
         scores = scores.tanh() * options.softcap
-    scores = scores.masked_fill(~_causal_mask(query, key, options.window), -torch.inf)
+    scores = scores.masked_fill(~mask.build(query.device), -torch.inf)
     if options.sinks is not None:
         sinks = options.sinks.float()[:, None, None].expand(*scores.shape[:3], 1)
         scores = torch.cat([scores, sinks], dim=-1)

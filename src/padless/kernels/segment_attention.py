@@ -3,7 +3,8 @@
 Those include any prefix that it shares with other sequences, or that an earlier microbatch computed. The cost
 depends on the sequences' lengths, and not on the square of the packed row's length. This module caches
 prefixes' keys and values between microbatches, and applies sliding windows. A GPU flash, CPU flash or SDPA
-kernel then computes the result.
+kernel then computes the result. The one exception to causality is an image under a model such as Gemma 3,
+whose tokens all see each other.
 """
 
 from functools import cached_property
@@ -12,7 +13,13 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from padless.kernels.attention import AttentionOptions, SharedKVTracker, group_segments
+from padless.kernels.attention import (
+    AttentionOptions,
+    Bidirectional,
+    SharedKVTracker,
+    group_segments,
+    spans_within,
+)
 from padless.kernels.cpu.flash_attention import AttentionTile, CpuFlashAttention, plan_tiles
 from padless.kernels.prefix_cache import PrefixCache
 from padless.kernels.sdpa_attention import SegmentGroup, attend_in_groups
@@ -41,18 +48,21 @@ class SegmentAttention:
         kernel: str,
         cache: PrefixCache | None = None,
         tracks_shared_keys: bool = True,
+        bidirectional: Bidirectional | None = None,
     ) -> None:
         self.cache = cache or PrefixCache()
         self.segments = sorted((s for s in segments if s.span), key=lambda segment: segment.span.start)
-        self.device, self.kernel = device, kernel
+        self.device, self.kernel, self.bidirectional = device, kernel, bidirectional
         self._tracker = SharedKVTracker() if tracks_shared_keys else None
         self._visible_keys: dict[int | None, VisibleKeys] = {}  # by window
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         window = options.window
         if window not in self._visible_keys:
-            cached = list(self.cache.read_spans.values())
-            self._visible_keys[window] = VisibleKeys(self.segments, key.shape[2], cached, window, self.device)
+            cached, images = list(self.cache.read_spans.values()), self._bidirectional_spans(window)
+            self._visible_keys[window] = VisibleKeys(
+                self.segments, key.shape[2], cached, window, images, self.device
+            )
         visible = self._visible_keys[window]
         owner = self._tracker.find_owner(key, options) if self._tracker else options.module
 
@@ -69,6 +79,13 @@ class SegmentAttention:
                 tensors = [states[:, :, span.start : span.stop] for span in spans]
                 output = self.cache.write((owner, name), tensors, output)
         return output
+
+    def _bidirectional_spans(self, window: int | None) -> list[range]:
+        """Return the spans that a layer with this window attends to both ways. Each is in one segment."""
+        if not self.bidirectional or (self.bidirectional.layers == "windowed" and not window):
+            return []
+        spans = (span for s in self.segments for span in spans_within(self.bidirectional.spans, s.span))
+        return [span for span in spans if len(span) > 1]
 
     def _attend(
         self,
@@ -93,7 +110,7 @@ class VisibleKeys:
     That depends on the sliding `window`, so all layers with the same window share one instance, and the index
     tensors that it builds for the attention kernels. Keys 0 to `width - 1` belong to the packed row's tokens.
     Higher numbers are keys of prefixes that earlier microbatches computed (`cached_spans`). `cached_indices`
-    lists which of those prefixes the window reaches.
+    lists which of those prefixes the window reaches. In the spans `images`, attention goes both ways.
     """
 
     def __init__(
@@ -102,9 +119,10 @@ class VisibleKeys:
         width: int,
         cached_spans: list[range],
         window: int | None,
+        images: list[range],
         device: torch.device,
     ) -> None:
-        lookback, self._device = _max_lookback(window), device
+        lookback, self._images, self._device = _max_lookback(window), images, device
         trimmed = [_trim_ancestors(segment.ancestors, lookback) for segment in segments]
         needed = {span for ancestors in trimmed for span, _ in ancestors}
         self.cached_indices = [index for index, span in enumerate(cached_spans) if span in needed]
@@ -127,19 +145,19 @@ class VisibleKeys:
 
     @cached_property
     def tiles(self) -> list[AttentionTile]:
-        return plan_tiles(self.segments, self._ends)
+        return plan_tiles(self.segments, self._ends, self._images)
 
     @cached_property
     def varlen_plan(self) -> VarlenPlan:
         width = self._ends[0]
         return plan_varlen_calls(
-            self.segments, width, bool(self.window), MAX_KEY_COPIES * width, self._device
+            self.segments, width, bool(self.window), MAX_KEY_COPIES * width, self._device, self._images
         )
 
     @cached_property
     def groups(self) -> list[SegmentGroup]:
         groups = group_segments(self.segments, MAX_KEY_COPIES * self._ends[0])
-        return [SegmentGroup(segments, self._device) for segments in groups]
+        return [SegmentGroup(segments, self._images, self._device) for segments in groups]
 
 
 def _max_lookback(window: int | None) -> int:

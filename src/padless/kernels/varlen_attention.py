@@ -4,12 +4,15 @@ One causal call covers each sequence's own, unshared tokens. A long shared prefi
 queries that follow it, in a further call that is not causal. A short prefix is instead copied in front of
 each sequence's own keys, because merging another call's result would take more memory traffic than the copies
 do.
+
+Where attention goes both ways inside an image, one more call gives each token the *later* tokens of its
+image. That is causal attention over the image in reverse order.
 """
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from itertools import accumulate, chain, pairwise
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -36,14 +39,19 @@ MAX_BF16_CALLS = 3  # the gradients of up to this many calls are added in bf16, 
 COST_PER_QUERY, COST_PER_CALL = 3, 512
 
 Spans = tuple[range, ...]
+# What a call's queries attend to: their own sequence causally, a shared prefix, or the rest of their image.
+CallKind = Literal["causal", "prefix", "image"]
 
 
 class RowIndex:
-    """Selects spans along the first dimension of a `[tokens, heads, dim]` tensor. Spans may overlap."""
+    """Selects spans along the first dimension of a `[tokens, heads, dim]` tensor.
+
+    Spans may overlap, or run backwards.
+    """
 
     def __init__(self, spans: Iterable[range], device: torch.device) -> None:
         self._spans, self._device = [span for span in spans if span], device
-        is_contiguous = all(a.stop == b.start for a, b in pairwise(self._spans))
+        is_contiguous = self._spans[0].step == 1 and all(a.stop == b.start for a, b in pairwise(self._spans))
         self._slice = slice(self._spans[0].start, self._spans[-1].stop) if is_contiguous else None
 
     def gather(self, tensor: Tensor) -> Tensor:
@@ -73,7 +81,7 @@ class RowIndex:
 
     @cached_property
     def _positions(self) -> Positions:
-        return np.concatenate([np.arange(span.start, span.stop) for span in self._spans])
+        return np.concatenate([np.arange(span.start, span.stop, span.step) for span in self._spans])
 
     @cached_property
     def _index(self) -> Tensor:
@@ -81,7 +89,7 @@ class RowIndex:
 
     @cached_property
     def _is_ascending(self) -> bool:
-        return all(a.stop <= b.start for a, b in pairwise(self._spans))
+        return self._spans[0].step == 1 and all(a.stop <= b.start for a, b in pairwise(self._spans))
 
     @cached_property
     def _duplicates(self) -> "DuplicateRows":
@@ -135,14 +143,14 @@ class VarlenCall(NamedTuple):
     cu_seqlens_k: Tensor
     max_seqlen_q: int
     max_seqlen_k: int
-    causal: bool
+    kind: CallKind
 
 
 class VarlenPlan(NamedTuple):
     """The FlashAttention calls that compute attention over one packed row.
 
     The causal calls come first, and every query is in exactly one of them. The other calls read shared
-    prefixes.
+    prefixes, or the later tokens of images.
     """
 
     calls: list[VarlenCall]
@@ -168,14 +176,19 @@ class _SharedPrefix(NamedTuple):
 
 
 def plan_varlen_calls(
-    segments: list[Segment], width: int, windowed: bool, max_keys: int, device: torch.device
+    segments: list[Segment],
+    width: int,
+    windowed: bool,
+    max_keys: int,
+    device: torch.device,
+    images: Sequence[range] = (),
 ) -> VarlenPlan:
     """Plan the FlashAttention calls for a packed row of `width` tokens.
 
     Key indices from `width` on refer to cached prefixes, which earlier microbatches computed. The causal
     call, over each sequence's unshared tokens, is split so that no part copies more than `max_keys` keys.
     Under a sliding window (`windowed`) each query sees a different part of a prefix, so every prefix is
-    copied.
+    copied. `images` are the spans, of two or more tokens, in which attention goes both ways.
     """
     levels = [] if windowed else _find_long_prefixes(segments)
     # For each sequence, how many of its prefix tokens are read by the separate, non-causal calls.
@@ -195,12 +208,17 @@ def plan_varlen_calls(
     calls = []
     for index, (pairs, flags) in enumerate(zip(all_calls, is_cached)):
         source_start = width if all(flags) and not single_source else 0
-        calls.append(_build_call(pairs, index < len(causal_calls), source_start, device))
+        kind: CallKind = "causal" if index < len(causal_calls) else "prefix"
+        calls.append(_build_call(pairs, kind, source_start, device))
+    if images:
+        # Backwards, the n-th query from the image's last but one sees the first n keys from its last.
+        later: list[tuple[range, Spans]] = [(image[-2::-1], (image[:0:-1],)) for image in images]
+        calls.append(_build_call(later, "image", 0, device))
     return VarlenPlan(calls, single_source)
 
 
 def _build_call(
-    pairs: list[tuple[range, Spans]], causal: bool, source_start: int, device: torch.device
+    pairs: list[tuple[range, Spans]], kind: CallKind, source_start: int, device: torch.device
 ) -> VarlenCall:
     """Build one FlashAttention call from `pairs` of `(query positions, spans of keys that they see)`.
 
@@ -209,7 +227,9 @@ def _build_call(
     """
     queries, keys = zip(*pairs)
     query_lengths, key_lengths = [len(span) for span in queries], [sum(map(len, spans)) for spans in keys]
-    key_rows = (range(span.start - source_start, span.stop - source_start) for span in chain(*keys))
+    key_rows = (
+        range(span.start - source_start, span.stop - source_start, span.step) for span in chain(*keys)
+    )
     return VarlenCall(
         queries=RowIndex(queries, device),
         keys=RowIndex(key_rows, device),
@@ -218,7 +238,7 @@ def _build_call(
         cu_seqlens_k=upload([0, *accumulate(key_lengths)], device, np.int32),
         max_seqlen_q=max(query_lengths),
         max_seqlen_k=max(key_lengths),
-        causal=causal,
+        kind=kind,
     )
 
 
@@ -311,7 +331,7 @@ class VarlenAttention(torch.autograd.Function):
             )
             results.append((part, part_logsumexp))
 
-        num_causal = sum(call.causal for call in plan.calls)
+        num_causal = sum(call.kind == "causal" for call in plan.calls)
         outputs, logsumexps = zip(*results[:num_causal])
         output = concat(outputs, 0)  # [tokens, heads, dim]
         logsumexp = concat(logsumexps, 1).T  # [tokens, heads]
@@ -392,10 +412,11 @@ def _kernel_arguments(call: VarlenCall, options: AttentionOptions) -> tuple[tupl
     With more keys than queries, the kernel's causal mask takes the queries to be the last tokens. That is
     right for a sequence whose keys start with a copied prefix.
     """
-    dropout, is_causal = 0.0, call.causal and not options.window  # a window's right size of 0 is causal
+    window, is_masked = options.window if call.kind == "causal" else None, call.kind != "prefix"
+    dropout, is_causal = 0.0, is_masked and not window  # a window's right size of 0 is causal
     args = call.cu_seqlens_q, call.cu_seqlens_k, call.max_seqlen_q, call.max_seqlen_k, dropout, is_causal
     return args, {
         "scale": options.scale,
-        "window_size_left": options.window - 1 if options.window else -1,
-        "window_size_right": 0 if call.causal else -1,
+        "window_size_left": window - 1 if window else -1,
+        "window_size_right": 0 if is_masked else -1,
     }

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from padless.batch import Batch, Sequence, Tokens
-from padless.images.identity import has_images
+from padless.images.identity import has_images, image_runs
 from padless.layout.microbatch import DENSE_LAYOUTS, DUMMY_TOKENS, Microbatch, Positions, Segment, SeqIds
 
 
@@ -42,6 +42,7 @@ class ModelInputs:
     # The negative ids of the image tokens, and their indices in the flattened `input_ids`, which has 0 there.
     image_ids: Tokens | None = None
     image_positions: Tensor | None = None
+    image_spans: list[range] = field(default_factory=list)  # each run of consecutive `image_positions`
     image_features: Tensor | None = None  # [image tokens, layers, hidden], which `run_passes` adds
 
     def to(self, device: torch.device) -> "ModelInputs":
@@ -110,7 +111,17 @@ class Layout:
             output_index=torch.from_numpy(output_index),
             temperatures=list(zip(temperatures, np.bincount(temperature_ids).tolist())),
         )
-        inputs = self._add_images(inputs, microbatch, slice_indices)
+        if self.three_axis_positions:
+            inputs = _add_three_axes(inputs, microbatch, slice_indices, self.three_axis_positions)
+        if has_images(input_ids):
+            at = np.flatnonzero(input_ids < 0)
+            inputs = replace(
+                inputs,
+                image_ids=input_ids[at],
+                image_positions=torch.from_numpy(at),
+                image_spans=image_runs(input_ids),
+            )
+            input_ids[at] = 0  # `inputs.input_ids` is a view of it
         if microbatch.layout in DENSE_LAYOUTS:
             return replace(inputs, attention_mask=inputs.seq_counts)
         return _add_segments(inputs, microbatch)
@@ -126,30 +137,31 @@ class Layout:
         ]
         return indices, (len(indices), width)
 
-    def _add_images(
-        self, inputs: ModelInputs, microbatch: Microbatch, indices: list[Positions]
-    ) -> ModelInputs:
-        """Move the ids of image tokens out of `input_ids`, and give sequences with images their positions."""
-        sequences = [microbatch.batch.sequences[part.seq_id].tokens for part in microbatch.slices]
-        if self.three_axis_positions and any(map(has_images, sequences)):
-            axes = inputs.position_ids.repeat(4, 1, 1)
-            for part, tokens, at in zip(microbatch.slices, sequences, indices):
-                axes.view(4, -1).numpy()[1:, at] = self.three_axis_positions(tokens)[
-                    :, part.start : part.stop
-                ]
-            inputs = replace(inputs, position_ids=axes)
-        ids = inputs.input_ids.view(-1).numpy()
-        if not has_images(ids):
-            return inputs
-        at = np.flatnonzero(ids < 0)
-        input_ids = inputs.input_ids.clamp(min=0)
-        return replace(inputs, input_ids=input_ids, image_ids=ids[at], image_positions=torch.from_numpy(at))
-
     def _dummy_inputs(self) -> ModelInputs:
         """Return a few pad tokens, which a rank without work runs to join FSDP's collectives."""
         tokens = np.full(DUMMY_TOKENS, self.pad_id, dtype=np.int64)
         inputs = self(Batch.of([[Sequence(tokens, prompt_length=1)]]))
         return replace(inputs, seq_counts=torch.zeros_like(inputs.seq_counts))
+
+
+def _add_three_axes(
+    inputs: ModelInputs,
+    microbatch: Microbatch,
+    indices: list[Positions],
+    positions: Callable[[Tokens], Positions],
+) -> ModelInputs:
+    """Add the axes of multimodal RoPE to `inputs.position_ids`, if any token comes in or after an image.
+
+    `indices` has each slice's indices in the flattened `input_ids`.
+    """
+    axes = None
+    for part, at in zip(microbatch.slices, indices):
+        tokens = microbatch.batch.sequences[part.seq_id].tokens[: part.stop]
+        if has_images(tokens):
+            axes = inputs.position_ids.repeat(4, 1, 1) if axes is None else axes
+            own = at[part.new_start - part.start :]  # the others belong to an earlier slice too
+            axes.view(4, -1).numpy()[1:, own] = positions(tokens)[:, part.new_start :]
+    return inputs if axes is None else replace(inputs, position_ids=axes)
 
 
 def _add_segments(inputs: ModelInputs, microbatch: Microbatch) -> ModelInputs:

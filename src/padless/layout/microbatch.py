@@ -203,6 +203,7 @@ class PlanLimits:
     hidden_size: int = 1024  # sets the cost of attention relative to the linear layers
     sharing_costs: bool = False  # true on a GPU, where a microbatch shares prefixes only if that saves work
     across_passes: bool = True  # whether the model can continue a sequence in a later microbatch
+    whole_images: bool = False  # whether a run of image tokens must stay in one microbatch, even over budget
 
     def __str__(self) -> str:
         return str(self.size) if self.size else f"up to {self.max_tokens:,} positions"

@@ -18,12 +18,13 @@ tokens several microbatches need. Those are found after the episodes have been a
 import math
 from bisect import bisect_right
 from collections.abc import Iterator
-from itertools import chain, pairwise
+from itertools import accumulate, chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from padless.batch import Batch
+from padless.images.identity import image_runs
 from padless.layout.microbatch import (
     FORWARD_COST,
     Microbatch,
@@ -128,6 +129,7 @@ class PrefixPlanner:
             # Cache only as much of the prefix as needed: its tail fits into one microbatch with the sequences
             # that follow it.
             stop = max(min(fork.depth, start + fork.num_tokens - budget) for fork in forks)
+            stop = self._uncut_span(seq_ids[forks[-1].branches[0].start], stop).stop
             # The first `parent_depth` tokens save nothing, as other sequences need them computed anyway.
             depths_above = [max(start, parent_depth), *(fork.depth for fork in forks)]
             saved = sum(
@@ -194,12 +196,10 @@ class PrefixPlanner:
     def split_row(self, row: list[SequenceSlice], cache_last: bool = True) -> Microbatch:
         """Cut packed sequences into microbatches that fit the token budget, and return the last microbatch.
 
-        Every microbatch but the first is full. Each caches its keys and values, so that the microbatches
-        after it can attend to them. With `cache_last=False` the last microbatch caches nothing, and the
-        caller can compute a loss after it.
+        Each caches its keys and values, so that the microbatches after it can attend to them. With
+        `cache_last=False` the last microbatch caches nothing, and the caller can compute a loss after it.
         """
-        assert self.limits.max_tokens
-        ends = range(count_new_tokens(row), 0, -self.limits.max_tokens)[::-1]
+        ends = self._find_cuts(row)
         microbatches = [Microbatch(self.batch, self.limits.layout, []) for _ in ends]
         # Sequences that read the same cached microbatches share one tuple, as there can be thousands.
         extended: dict[tuple[int, int], tuple[Microbatch, ...]] = {}
@@ -227,6 +227,33 @@ class PrefixPlanner:
         self.microbatches.append(microbatch)
         for part in microbatch.slices:
             self._cached[part.seq_id] = part.stop, (microbatch,)
+
+    def _find_cuts(self, row: list[SequenceSlice]) -> list[int]:
+        """Return the offsets in a packed row at which its microbatches end.
+
+        Every microbatch but the first is full, unless that would cut an image that must stay whole. Such an
+        image moves to the microbatch before, and has one to itself if it exceeds the token budget.
+        """
+        budget, end = self.limits.max_tokens, count_new_tokens(row)
+        assert budget
+        if not self.limits.whole_images:
+            return list(range(end, 0, -budget))[::-1]
+        ends, offsets = [], list(accumulate((part.stop - part.new_start for part in row), initial=0))
+        while end > 0:
+            ends.append(end)
+            cut = max(0, end - budget)
+            index = bisect_right(offsets, cut) - 1
+            shift = offsets[index] - row[index].new_start  # from the sequence's positions to the row's
+            image = self._uncut_span(row[index].seq_id, cut - shift)
+            end = shift + (image.stop if shift + image.stop < end else image.start)
+        return ends[::-1]
+
+    def _uncut_span(self, seq_id: int, cut: int) -> range:
+        """Return the image that forbids cutting a sequence before its token `cut`, or an empty span there."""
+        tokens = self.batch.sequences[seq_id].tokens
+        if self.limits.whole_images and 0 < cut < len(tokens) and max(tokens[cut - 1 : cut + 1]) < 0:
+            return next(run for run in image_runs(tokens) if cut in run)
+        return range(cut, cut)
 
     def _overhead(self, in_lockstep: bool) -> int:
         """Return the fixed cost of caching a prefix, in tokens. Out of lockstep, other ranks wait for it."""
@@ -312,7 +339,7 @@ def _find_repeated(row: list[SequenceSlice], owners: dict[int, int]) -> list[Seq
     ]
 
 
-def _spans_by_chunk(row: list[SequenceSlice], ends: range) -> Iterator[dict[int, range]]:
+def _spans_by_chunk(row: list[SequenceSlice], ends: list[int]) -> Iterator[dict[int, range]]:
     """Cut packed sequences into chunks, and tell which chunks hold each sequence.
 
     `ends` are the chunks' end offsets in the packed tokens. For each sequence this yields

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 from padless.batch import Batch, Tokens
+from padless.images.identity import has_images, image_runs
 
 # A shorter common prefix costs less to compute again than to attend to separately.
 MIN_SHARED = 4
@@ -52,10 +53,17 @@ _TRIES = WeakKeyDictionary[Batch, PrefixTrie]()
 
 
 def _common_prefix_length(a: Tokens, b: Tokens) -> int:
+    """Return how many leading tokens two sequences share.
+
+    That never ends inside a run of image tokens, whose keys and values may depend on the rest of the run.
+    """
     length = min(len(a), len(b))
     differs = a[:length] != b[:length]
     first = int(differs.argmax())
-    return first if differs[first] else length
+    shared = first if differs[first] else length
+    if shared and a[shared - 1] < 0 and any(has_images(tokens[shared : shared + 1]) for tokens in (a, b)):
+        return image_runs(a[:shared])[-1].start
+    return shared
 
 
 def split_into_subtrees(members: Members, overlaps: list[int]) -> list[Members]:

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from padless.kernels.attention import AttentionFn, register_attention, set_attn_implementation
+from padless.kernels.attention import AttentionFn, Bidirectional, register_attention, set_attn_implementation
 from padless.kernels.block_forward import (
     ATTENTION_KEY,
     RECURRENCE_KEY,
@@ -32,8 +32,15 @@ from padless.layout.inputs import ModelInputs
 from padless.model.blocks import transformer_blocks
 from padless.model.classifier import init_score_weight
 from padless.model.compile import Compiler, grad_mode_without_saving
+from padless.model.limits import bidirectional_layers
 from padless.model.lora.token_rows import active_rows
-from padless.model.vision.embeddings import IMAGES_KEY, ImageEmbeddings, embed_images, stand_in_id
+from padless.model.vision.embeddings import (
+    IMAGES_KEY,
+    ImageEmbeddings,
+    embed_images,
+    stand_in_id,
+    token_types,
+)
 
 # A function that makes a `Policy` return another per-token value than log-probs, such as a divergence from a
 # teacher. It is called as `fn(policy, model_kwargs, inputs)`.
@@ -106,7 +113,11 @@ class Scorer(nn.Module):
         if inputs.segments:
             device, store = inputs.input_ids.device, PrefixStore() if store is None else store
             cache = PrefixCache(inputs.read_spans, inputs.write_spans, store)
-            attend = SegmentAttention(inputs.segments, device, self.attention, cache, not self.is_compiled)
+            layers = bidirectional_layers(self.model.config) if inputs.image_spans else None
+            bidirectional = Bidirectional(layers, inputs.image_spans) if layers else None
+            attend = SegmentAttention(
+                inputs.segments, device, self.attention, cache, not self.is_compiled, bidirectional
+            )
             recur = SegmentRecurrence(inputs.segments, device, cache)
             kwargs = self.custom_attention_kwargs(inputs.input_ids, inputs.position_ids, attend, recur)
         else:
@@ -122,7 +133,9 @@ class Scorer(nn.Module):
         """Return the keyword arguments of a forward pass with its images added."""
         ids = kwargs["input_ids"]
         ids = ids.flatten().index_fill(0, images.positions, stand_in_id(self.model.config)).view_as(ids)
-        return kwargs | {"input_ids": ids, IMAGES_KEY: images}
+        # transformers builds its attention mask from the token types. padless's attention has the spans.
+        types = {} if ATTENTION_KEY in kwargs else token_types(self.model, ids, images.positions)
+        return kwargs | types | {"input_ids": ids, IMAGES_KEY: images}
 
     def hidden_states(self, kwargs: dict[str, Any], positions: Tensor) -> Tensor:
         """Run the backbone and return its last hidden states at `positions`: `[positions, hidden]`.

@@ -4,7 +4,7 @@ Running the model on test sequences at start-up would not reveal these limits, b
 short. Each `why_not_*` function returns the reason for a limit, as a clause for an error message, or None.
 """
 
-from typing import Any
+from typing import Any, Literal
 
 # Values of a config's `layer_types`. A "hybrid" layer has both attention and a recurrence.
 ATTENDING = {"full_attention", "sliding_attention", "hybrid"}
@@ -105,6 +105,19 @@ def has_unknown_recurrence(config: Any) -> bool:
     """Return whether the model carries a recurrent state that padless does not compute itself."""
     config = config.get_text_config()
     return bool(unknown_layer_types(config) & STATEFUL) or not hasattr(config, "num_attention_heads")
+
+
+def bidirectional_layers(config: Any) -> Literal["all", "windowed"] | None:
+    """Return in which layers an image's tokens also attend to its later tokens, or None if in none.
+
+    Such an image must be computed in one microbatch. A family that is missing here fails the start-up check
+    of images in packed rows, and is trained in padded rows under transformers' own mask.
+    """
+    if config.model_type == "gemma3":
+        return "all"
+    if config.model_type == "gemma4" and config.get_text_config().use_bidirectional_attention == "vision":
+        return "windowed"
+    return None
 
 
 def attention_windows(config: Any) -> list[int | None]:

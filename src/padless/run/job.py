@@ -28,7 +28,7 @@ from padless.layout.plan import Planner
 from padless.model.classifier import build_meta_classifier, is_classifier
 from padless.model.compile import is_worth_compiling
 from padless.model.identity import ModelIdentity
-from padless.model.limits import context_length, why_not_packable
+from padless.model.limits import bidirectional_layers, context_length, why_not_packable
 from padless.model.loading import build_meta_model, load_config
 from padless.model.memory_estimate import MemoryEstimate
 from padless.model.routers import RouterSpec
@@ -225,7 +225,14 @@ class Job:
         max_tokens = None if microbatch.size else microbatch.max_tokens or gpu_budget or self._cpu_budget()
         hidden_size = self.model_config.get_text_config().hidden_size
         return Planner(
-            layout, max_tokens, microbatch.size, microbatch.sort, world_size, hidden_size, bool(gpu_budget)
+            layout,
+            max_tokens,
+            microbatch.size,
+            microbatch.sort,
+            world_size,
+            hidden_size,
+            bool(gpu_budget),
+            whole_images=bool(bidirectional_layers(self.model_config)),
         )
 
     def validate_teacher(self, teacher: ModelConfig) -> None:

@@ -11,7 +11,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from padless.kernels.attention import merge_logsumexp_, merge_sinks_, sinks_backward, split_keys_and_values
+from padless.kernels.attention import (
+    merge_logsumexp_,
+    merge_sinks_,
+    sinks_backward,
+    spans_within,
+    split_keys_and_values,
+)
 from padless.kernels.cpu import matmul
 from padless.layout.microbatch import Segment
 
@@ -31,18 +37,19 @@ class AttentionTile(NamedTuple):
     causal: bool
 
 
-def plan_tiles(segments: list[Segment], source_ends: list[int]) -> list[AttentionTile]:
+def plan_tiles(segments: list[Segment], source_ends: list[int], images: list[range]) -> list[AttentionTile]:
     """Cover a packed row's attention matrix with tiles, which are dense rectangles or causal triangles.
 
-    A query's causal tile is listed before that query's other tiles. Adjacent sequences with the same prefix
-    share one rectangle for that prefix. Keys come in several tensors: the packed row's, and then one for each
-    prefix that an earlier microbatch computed. `source_ends` has those tensors' cumulative lengths.
+    A query's tile on the diagonal is listed before that query's other tiles. Adjacent sequences with the same
+    prefix share one rectangle for that prefix. Keys come in several tensors: the packed row's, and then one
+    for each prefix that an earlier microbatch computed. `source_ends` has those tensors' cumulative lengths.
+    `images` are the spans in which attention goes both ways.
     """
     tiles: list[AttentionTile] = []
     queries_by_ancestor: dict[range, list[slice]] = {}
     for segment in segments:
         queries = slice(segment.span.start, segment.span.stop)
-        tiles += _tile_triangle(queries)
+        tiles += _tile_triangle(segment.span, spans_within(images, segment.span))
         for ancestor in segment.ancestors:
             runs = queries_by_ancestor.setdefault(ancestor, [])
             if runs and runs[-1].stop == queries.start:
@@ -57,13 +64,20 @@ def plan_tiles(segments: list[Segment], source_ends: list[int]) -> list[Attentio
     return tiles
 
 
-def _tile_triangle(span: slice) -> list[AttentionTile]:
-    """Return tiles for causal attention within `span`: one triangle, or two and a rectangle if it is long."""
-    if span.stop - span.start <= LARGEST_TRIANGLE:
-        return [AttentionTile(span, 0, span, causal=True)]
-    middle = (span.start + span.stop) // 2
-    first, second = slice(span.start, middle), slice(middle, span.stop)
-    return [*_tile_triangle(first), *_tile_triangle(second), AttentionTile(second, 0, first, causal=False)]
+def _tile_triangle(span: range, images: list[range]) -> list[AttentionTile]:
+    """Return tiles for attention within `span`, which is causal except in `images`.
+
+    An image is a dense square, and short text is a triangle. Anything else is halved, with a rectangle for
+    the second half's attention to the first.
+    """
+    start, stop = span.start, span.stop
+    if images == [span] or (not images and len(span) <= LARGEST_TRIANGLE):
+        return [AttentionTile(slice(start, stop), 0, slice(start, stop), causal=not images)]
+    edges = [edge for image in images for edge in (image.start, image.stop) if start < edge < stop]
+    middle = edges[len(edges) // 2] if edges else (start + stop) // 2
+    halves = range(start, middle), range(middle, stop)
+    tiles = [tile for half in halves for tile in _tile_triangle(half, spans_within(images, half))]
+    return [*tiles, AttentionTile(slice(middle, stop), 0, slice(start, middle), causal=False)]
 
 
 class CpuFlashAttention(torch.autograd.Function):
@@ -86,7 +100,7 @@ class CpuFlashAttention(torch.autograd.Function):
             part, part_logsumexp = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
                 query[:, :, rows], key, value, 0.0, causal, scale=scale
             )
-            if causal:
+            if rows == columns and not source:  # the diagonal comes first
                 output[:, :, rows], logsumexp[:, :, rows] = part, part_logsumexp
             else:
                 rows_logsumexp = logsumexp[:, :, rows]

@@ -4,6 +4,7 @@ The model is called as if on text, with a stand-in id at each image token. Unlik
 this accepts any part of an image, and treats a placeholder id that the policy sampled as an ordinary token.
 """
 
+import inspect
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
@@ -23,7 +24,21 @@ class ImageEmbeddings(NamedTuple):
 
 def stand_in_id(config: Any) -> int:
     """Return the id that the model is fed for an image token. Only Gemma 4's per-layer embeddings read it."""
-    return (config.get_text_config().pad_token_id or 0) if config.model_type == "gemma4" else 0
+    text = config.get_text_config()
+    return (text.pad_token_id or 0) if getattr(text, "hidden_size_per_layer_input", None) else 0
+
+
+def token_types(model: Any, input_ids: Tensor, image_positions: Tensor) -> dict[str, Tensor]:
+    """Return the keyword argument that marks image tokens for the model's attention mask, if it takes one."""
+    accepted = inspect.signature(model.base_model.forward).parameters
+    for name in ("mm_token_type_ids", "token_type_ids"):
+        if name in accepted:
+            return {
+                name: input_ids.new_zeros(input_ids.numel())
+                .index_fill_(0, image_positions, 1)
+                .view_as(input_ids)
+            }
+    return {}
 
 
 @contextmanager

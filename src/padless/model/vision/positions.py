@@ -9,23 +9,27 @@ from padless.chat.images import ChatImages
 from padless.images.identity import image_runs, split_image_ids
 from padless.layout.microbatch import Positions
 
+# These need not name `mrope_section` in their configs, because transformers has a default for it.
+THREE_AXIS_FAMILIES = "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "glm4v", "glm46v"
+
 
 def has_three_axis_positions(config: Any) -> bool:
     """Return whether the model gives an image's tokens the positions of their rows and columns."""
-    return config.model_type.startswith(("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5"))
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    return "mrope_section" in rope or config.model_type.startswith(THREE_AXIS_FAMILIES)
 
 
 def three_axis_positions(images: ChatImages, tokens: Tokens) -> Positions:
-    """Return the `[3, tokens]` positions of a whole sequence, or of a prefix that cuts no image.
+    """Return the `[3, tokens]` positions of a sequence, or of its leading tokens.
 
     A text token has one number on all axes. An image takes as many positions as its longer side has tokens,
     so text after it has a smaller position than its index.
     """
-    positions = np.tile(np.arange(len(tokens)), (3, 1))
+    merge_size = images.processor.processor.image_processor.merge_size
+    positions, advances = np.zeros((3, len(tokens)), np.int64), (tokens >= 0).astype(np.int64)
     for run in image_runs(tokens):
         keys, indices = split_image_ids(tokens[run.start : run.stop])
-        columns = images.shape(int(keys[0])).grid[2] // images.processor.processor.image_processor.merge_size
-        in_image = np.stack([np.zeros_like(indices), *np.divmod(indices, columns)])
-        positions[:, run.start : run.stop] = positions[0, run.start] + in_image
-        positions[:, run.stop :] -= len(run) - (in_image.max() + 1)
-    return positions
+        _, rows, columns = (size // merge_size for size in images.shape(int(keys[0])).grid)
+        positions[1:, run.start : run.stop] = np.divmod(indices, columns)
+        advances[run.stop - 1] = max(rows, columns)
+    return positions + (advances.cumsum() - advances)
