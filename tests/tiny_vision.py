@@ -92,10 +92,10 @@ SETTINGS = {
             | {"vocab_size_per_layer_input": VISION_VOCABULARY, "pad_token_id": 2}
             | {"use_bidirectional_attention": "vision"},
             "vision_config": {key: VIT[key] for key in VIT.keys() - {"image_size"}}
-            | {"num_key_value_heads": 2, "head_dim": 8, "pooling_kernel_size": 1}
+            | {"num_key_value_heads": 2, "head_dim": 8, "pooling_kernel_size": 2}
             | {"position_embedding_size": 80},
         },
-        {"image_processor_type": "Gemma4ImageProcessor", "patch_size": 4, "pooling_kernel_size": 1}
+        {"image_processor_type": "Gemma4ImageProcessor", "patch_size": 4, "pooling_kernel_size": 2}
         | {"max_soft_tokens": 70},
         {},
     ),

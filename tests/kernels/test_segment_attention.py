@@ -10,7 +10,7 @@ from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from padless.kernels import sdpa_attention, segment_attention, varlen_attention
-from padless.kernels.attention import AttentionOptions, Unsupported, attention_forward
+from padless.kernels.attention import AttentionOptions, Bidirectional, Unsupported, attention_forward
 from padless.kernels.prefix_cache import PrefixCache
 from padless.kernels.segment_attention import CPU_FLASH, MAX_KEY_COPIES, PORTABLE, VARLEN, SegmentAttention
 from padless.layout.inputs import Layout
@@ -27,15 +27,21 @@ CASES = [
 ]
 
 
-def reference_attention(query, key, value, options):
-    """Return attention on `[heads, tokens, dim]` tensors, with the queries at the end of the keys."""
+def reference_attention(query, key, value, options, images=None):
+    """Return attention on `[heads, tokens, dim]` tensors, with the queries at the end of the keys.
+
+    `images` numbers each key's image, and is negative for text.
+    """
     key, value = (x.repeat_interleave(len(query) // len(x), 0) for x in (key, value))
     scores = query @ key.mT * options.scale
     if options.softcap:
         scores = options.softcap * torch.tanh(scores / options.softcap)
     positions = torch.arange(key.shape[1])
     distance = positions[-query.shape[1] :, None] - positions
-    weights = scores.exp() * ((distance >= 0) & (distance < (options.window or 10**9)))
+    visible = distance >= 0
+    if images is not None:
+        visible |= (images[-query.shape[1] :, None] == images) & (images >= 0)
+    weights = scores.exp() * (visible & (distance < (options.window or 10**9)))
     sinks = 0 if options.sinks is None else options.sinks.exp()[:, None, None]
     return weights / (weights.sum(-1, keepdim=True) + sinks) @ value
 
@@ -71,10 +77,16 @@ def random_qkv(width, dtype=torch.float32):
     return [torch.randn(1, heads, width, 8).to(dtype).requires_grad_() for heads in (4, 2, 2)]
 
 
-def expected_output(segments, states, options):
+def expected_output(segments, states, options, images=None):
     query, key, value = (x[0] for x in states)
     parts = [
-        reference_attention(query[:, s.span], key[:, s.positions], value[:, s.positions], options)
+        reference_attention(
+            query[:, s.span],
+            key[:, s.positions],
+            value[:, s.positions],
+            options,
+            None if images is None else images[s.positions],
+        )
         for s in segments
     ]
     return torch.cat(parts, dim=1).transpose(0, 1)[None]
@@ -99,6 +111,30 @@ def test_each_kernel_on_a_packed_row_matches_attention_on_each_sequence_separate
 
     actual = SegmentAttention(segments, CPU, kernel)(*states, options)
     grad_output, inputs = torch.randn_like(expected), trained(states, options)
+    torch.testing.assert_close(actual, expected)
+    torch.testing.assert_close(
+        torch.autograd.grad(actual, inputs, grad_output), torch.autograd.grad(expected, inputs, grad_output)
+    )
+
+
+@pytest.mark.parametrize("layers", ["all", "windowed"])
+@pytest.mark.parametrize("case", CASES, indirect=True, ids=str)
+def test_each_kernel_attends_both_ways_inside_an_image_and_never_across_sequences(case, layers):
+    kernel, options = case
+    segments = [Segment(range(19), ()), Segment(range(19, 31), (range(12),)), Segment(range(31, 34), ())]
+    spans = [range(2), range(3, 11), range(12, 13), range(15, 26), range(31, 34)]  # the fourth is two images
+    images = torch.full((34,), -1)
+    for span in spans if layers == "all" or options.window else ():
+        images[span.start : span.stop] = span.start
+    states = random_qkv(34)
+    expected = expected_output(segments, states, options, images)
+
+    attend = SegmentAttention(segments, CPU, kernel, bidirectional=Bidirectional(layers, spans))
+    actual, grad_output, inputs = (
+        attend(*states, options),
+        torch.randn_like(expected),
+        trained(states, options),
+    )
     torch.testing.assert_close(actual, expected)
     torch.testing.assert_close(
         torch.autograd.grad(actual, inputs, grad_output), torch.autograd.grad(expected, inputs, grad_output)

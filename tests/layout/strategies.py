@@ -1,8 +1,10 @@
 """Hypothesis strategies for batches with many shared prefixes."""
 
+import numpy as np
 from hypothesis import strategies as st
 
-from padless.batch import Batch
+from padless.batch import Batch, Sequence
+from padless.images.identity import image_token_ids
 from tests.building import episode, sequence
 
 
@@ -28,6 +30,21 @@ def trunks(draw):
     rows = draw(st.lists(st.tuples(st.integers(2, 40), text), min_size=2, max_size=16))
     sequences = [sequence([2], [*range(3, length + 2), *own]) for length, own in rows[len(rows) % 2 :]]
     return Batch.of([sequences[i : i + 2] for i in range(0, len(sequences), 2)], draw(st.booleans()))
+
+
+@st.composite
+def with_images(draw):
+    """Draw batches whose rows mix text with a few images. A row may be cut short, even inside an image."""
+    pieces = [[2], [3, 4, 5], *([6, *image_token_ids(key, size)] for key, size in enumerate((1, 4, 9, 9)))]
+    prompt = st.lists(st.sampled_from(pieces), max_size=4).map(
+        lambda row: [x for piece in row for x in piece]
+    )
+    start, groups = draw(prompt), []
+    for rest in draw(st.lists(prompt, min_size=1, max_size=4)):
+        rows = [np.array([1, reply, *start, *rest, 7, end]) for reply, end in ((8, 8), (8, 9))]
+        rows[1] = rows[1][: draw(st.integers(2, 80))]
+        groups.append([Sequence(row, 1, replies=(range(1, 2),)) for row in rows])
+    return Batch.of(groups, draw(st.booleans()))
 
 
 @st.composite

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,13 +10,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from padless.batch import Batch
+from padless.images.identity import image_runs
 from padless.layout.inputs import Layout
 from padless.layout.microbatch import LAYOUTS
 from padless.layout.padding_stats import PaddingStats
 from padless.layout.plan import Planner
 from padless.layout.trie import PrefixTrie
 from tests.building import episode, sequence
-from tests.layout.strategies import batches, episodes, forests, trunks
+from tests.layout.strategies import batches, episodes, forests, trunks, with_images
 
 planners = st.builds(
     lambda layout, limit, sort, ranks, gpu, cuts: Planner(
@@ -73,6 +75,21 @@ def simulate_passes(passes, batch):
                 ]
     assert not (waiting or store)
     return contexts
+
+
+@settings(max_examples=100, derandomize=True, deadline=None)
+@given(with_images(), planners)
+def test_no_plan_cuts_an_image_that_must_stay_whole_and_only_such_an_image_exceeds_the_budget(batch, planner):
+    plan = replace(planner, whole_images=True).plan(batch)
+    covered = [np.zeros(len(member.tokens), int) for member in batch.sequences]
+    for microbatch in (each.microbatch for share in plan.scoring_passes for each in share):
+        for seq_id, start, new_start, stop, _ in microbatch.slices:
+            covered[seq_id][start:stop] += 1
+            runs = image_runs(batch.sequences[seq_id].tokens)
+            assert not any(cut in run[1:] for run in runs for cut in (start, new_start, stop))
+            if planner.splits_sequences and microbatch.num_tokens > planner.max_tokens:
+                assert range(start, stop) in runs and stop - start == microbatch.num_tokens
+    assert all((counts == 1).all() for counts in covered)
 
 
 @settings(max_examples=400, derandomize=True, deadline=None)
