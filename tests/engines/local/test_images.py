@@ -1,5 +1,6 @@
 """The local engine on prompts with images, against transformers' own processor and model."""
 
+from collections import deque
 from dataclasses import replace
 from functools import partial
 
@@ -11,9 +12,10 @@ from padless.batch import Batch
 from padless.config import ModelConfig
 from padless.engines.interface import Workload
 from padless.engines.local import fast_decoder, prefill, scheduler
+from padless.engines.local.block_manager import BlockManager
 from padless.engines.local.images import PromptImages
 from padless.engines.local.select_decoder import FAST, PLAIN_DECODERS
-from padless.images.identity import image_runs, marker, split_image_ids, to_placeholders
+from padless.images.identity import image_runs, image_token_ids, split_image_ids, to_placeholders
 from padless.layout.inputs import Layout
 from padless.model.loading import load_model
 from padless.model.vision.features import ImageFeatures
@@ -22,10 +24,10 @@ from padless.model.vision.tower import load_tower
 from padless.selftest.models import build_requests, request_to_sequence, run_requests
 from tests.building import Letters, engine, learner_of
 from tests.engines.local.test_engine import ENDLESS, ONE_TOKEN_A_STEP, output_ids, positions_fed, variants
+from tests.images.cases import FIRST, SECOND, TALL, tokenise
 from tests.tiny import VOCABULARY
-from tests.tiny_vision import FAMILIES, VISION_VOCABULARY, StockModel, load_chat, noise_png, save_tiny_vision
+from tests.tiny_vision import FAMILIES, VISION_VOCABULARY, StockModel, load_chat, save_tiny_vision
 
-FIRST, SECOND, TALL = noise_png(0), noise_png(1), noise_png(2, (16, 40))
 # The stock model cannot be fed a placeholder that has no image, so the special tokens end a reply.
 STOP_AT_SPECIAL = Letters(frozenset([*range(20), *range(VOCABULARY, VISION_VOCABULARY)]))
 
@@ -46,10 +48,7 @@ class Setting:
         self.engine.decoder = self.engine.decoder.with_images(self.images)
 
     def prompt(self, *content):
-        text = "".join(x if isinstance(x, str) else marker(self.chat.images.store.add(x)) for x in content)
-        return list(
-            self.chat.encode([self.chat.render([{"role": "user", "content": text}], generate=True)])[0]
-        )
+        return tokenise(self.chat, content)
 
     def two_turns(self, local_engine):
         """Sample groups whose prompts differ in their pixels, and then second turns with a new image."""
@@ -99,7 +98,7 @@ def setting(tmp_path_factory):
     return build
 
 
-@pytest.mark.parametrize("family", [name for name in FAMILIES if "gemma" not in name])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_every_turns_logprobs_are_the_stock_models(family, setting):
     run = setting(family)
     assert run.engine.decoder.name == FAST
@@ -110,7 +109,7 @@ def test_every_turns_logprobs_are_the_stock_models(family, setting):
     assert abs(pair[0].logprobs[0] - pair[1].logprobs[0]) > 0.005, "the pixels must matter"
 
 
-@pytest.mark.parametrize("family", ["qwen3_5"])
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma3"])
 def test_tokens_do_not_depend_on_the_decoder_or_on_its_passes_and_evictions(family, setting, monkeypatch):
     run = setting(family)
     expected = run.two_turns(run.engine)
@@ -142,7 +141,7 @@ def test_a_group_prefills_its_image_once_and_a_later_turn_does_not_again(setting
     assert sum(fed) <= len(prompt) - 1 + 8 * 2 + 3
 
 
-@pytest.mark.parametrize("family", ["idefics3", "qwen3_vl", "qwen3_5"])
+@pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5", "gemma3"])
 def test_a_prompt_may_end_with_an_image_token(family, setting):
     run = setting(family)
     prompt = run.prompt("See", TALL)
@@ -159,7 +158,7 @@ def test_a_prompt_may_end_with_an_image_token(family, setting):
     run.assert_matches_stock(requests)
 
 
-@pytest.mark.parametrize("family", ["idefics3", "qwen3_vl"])
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma4"])
 def test_a_sampled_placeholder_has_trainings_logprob_and_so_has_what_follows_it(family, setting):
     run = setting(family)
     placeholder, local_engine = (
@@ -179,3 +178,14 @@ def test_a_sampled_placeholder_has_trainings_logprob_and_so_has_what_follows_it(
         torch.testing.assert_close(
             torch.tensor(request.logprobs), expected, atol=1e-3 / request.temperature**0.5, rtol=0
         )
+
+
+def test_a_prefill_that_must_keep_images_whole_does_not_start_from_half_of_one():
+    image, blocks = image_token_ids(7, 80).tolist(), BlockManager(9, 32)
+    prompt, cached = [*range(40), *image, 5, 6], blocks.match_prefix([])
+    blocks.allocate(cached, 96)
+    blocks.append(cached, prompt[:96])  # as if the later blocks had been evicted
+    blocks.free(cached)
+    waiting = deque(build_requests([prompt], 1, 1))
+    (chunk,), _ = scheduler.Scheduler(blocks, 1, 1, whole_images=True).schedule(waiting)
+    assert (chunk.start, chunk.tokens) == (40, [*image, 5])

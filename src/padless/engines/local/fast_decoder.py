@@ -42,6 +42,7 @@ from padless.kernels.prefix_cache import StateKey
 from padless.kernels.recurrent.recurrences import Recurrence, RecurrenceFn, RecurrenceInputs, RecurrentLayer
 from padless.layout.inputs import upload
 from padless.model.heads import Policy
+from padless.model.limits import bidirectional_layers
 from padless.parallel.device import value_for_device
 
 MAX_ROWS = 1024  # bounds the [rows, vocabulary] logits
@@ -90,7 +91,7 @@ class FastDecoder:
     ) -> None:
         like = policy.model.get_input_embeddings().weight
         self.policy, self.workload, self._device = policy, workload, like.device
-        self._images, self._whole_images = images, False
+        self._images, self._bidirectional = images, bidirectional_layers(policy.model.config)
         self._compiler, self._split_kv = policy.compiler if compiled else None, split_kv
         self._layer_groups = [LayerGroup.for_layer(x, flash, workload.max_length) for x in attention_layers]
         self._groups = list(dict.fromkeys(self._layer_groups)) or [LayerGroup(flash)]
@@ -135,7 +136,7 @@ class FastDecoder:
             state_manager = StateManager(self._max_rows, self._num_snapshots, self.workload.multi_turn)
         block_manager = BlockManager(self._num_blocks, self._block_size)
         self.scheduler = Scheduler(
-            block_manager, self._max_rows, self._burst, state_manager, self._whole_images
+            block_manager, self._max_rows, self._burst, state_manager, bool(self._bidirectional)
         )
         self._reordered_weights = ReorderedWeights(self.policy, self._spare_bytes)
 
@@ -234,14 +235,19 @@ class FastDecoder:
 
         If the last pass is short, it is not run but returned, to be batched with the next decode step.
         """
-        passes, self._chunks = list(split_into_passes(self._chunks, self._device, self._whole_images)), []
+        passes, self._chunks = (
+            list(split_into_passes(self._chunks, self._device, bool(self._bidirectional))),
+            [],
+        )
         for chunks in passes:
             if self.state_cache and not any(chunk.tokens for chunk in chunks):
                 for chunk in chunks:
                     for target in chunk.targets:
                         self.state_cache.copy(chunk.source, target)
                 continue
-            attention = PrefillAttention(chunks, self._block_size, self._device, self.policy.attention)
+            attention = PrefillAttention(
+                chunks, self._block_size, self._device, self.policy.attention, self._bidirectional
+            )
             recur = prefill_recurrence(chunks, self.state_cache, self._device) if self.state_cache else None
             if chunks is passes[-1] and len(attention.tokens) <= MERGED_TOKENS:
                 return PrefillPass(attention, recur, chunks)

@@ -1,7 +1,7 @@
 """Prefill: computes the new tokens of prompts, which attend to themselves and to their cached prefixes."""
 
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -11,7 +11,8 @@ from padless.engines.local.attention_metadata import IntArray
 from padless.engines.local.block_manager import BlockTable, KVCacheBlock
 from padless.engines.local.images import is_inside_image
 from padless.engines.local.kv_cache import LayerKVCache, SlotMapping
-from padless.kernels.attention import AttentionOptions
+from padless.images.identity import image_runs
+from padless.kernels.attention import AttentionOptions, Bidirectional
 from padless.kernels.segment_attention import SegmentAttention
 from padless.layout.inputs import upload
 from padless.layout.microbatch import Segment
@@ -78,11 +79,17 @@ class PrefillAttention:
 
     It uses the same attention kernel as training does. The keys are the new tokens of all prompts, end to
     end, followed by one copy of each cached prefix. Before calling it, store the layer's new keys and values
-    in the KV cache with `slot_mapping.write`.
+    in the KV cache with `slot_mapping.write`. `bidirectional` names the layers in which an image's tokens
+    attend to each other both ways.
     """
 
     def __init__(
-        self, chunks: list[PrefillChunk], block_size: int, device: torch.device, kernel: str
+        self,
+        chunks: list[PrefillChunk],
+        block_size: int,
+        device: torch.device,
+        kernel: str,
+        bidirectional: Literal["all", "windowed"] | None = None,
     ) -> None:
         chunks = [chunk for chunk in chunks if chunk.tokens]
         new = np.concatenate([_new_tokens(chunk, block_size) for chunk in chunks], axis=1)
@@ -107,7 +114,8 @@ class PrefillAttention:
                     ancestors.append(range(first, first + count))
             span = range(span.stop, span.stop + len(tokens))
             segments.append(Segment(span, tuple(ancestors)))
-        self._attend = SegmentAttention(segments, device, kernel)
+        images = Bidirectional(bidirectional, image_runs(new[0])) if bidirectional else None
+        self._attend = SegmentAttention(segments, device, kernel, bidirectional=images)
 
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, layer: LayerKVCache, options: AttentionOptions

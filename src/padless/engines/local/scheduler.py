@@ -17,7 +17,7 @@ class Scheduler:
     """Admits waiting requests into the running batch, and preempts the newest when KV-cache blocks run out.
 
     Each call of `schedule` plans up to `burst` decode steps. A request's block table holds all of its tokens
-    but the last, which is the input of its next step. With `whole_images`, a prefill never starts inside an
+    but the last, which is the input of its next step. With `whole_images`, a prefill never cuts an
     image, as a model needs whose image tokens attend to each other in both directions.
     """
 
@@ -116,8 +116,11 @@ class Scheduler:
             manager.acquire(table)
             manager.allocate(table, _length_after(request, self._burst))
             promised += manager.blocks_needed(table, _length_after(request, headroom))
-            admitted.append((table, table.length, ids))
-            manager.append(table, ids[table.length :])
+            start = table.length
+            manager.append(table, ids[start:])
+            if self._whole_images and start < len(ids) and not request.ids and request.prompt[-1] < 0:
+                ids.append(int(request.prompt[-1]))  # its image's other tokens see it. It is decoded again
+            admitted.append((table, start, ids))
         return admitted
 
     def _match_prefix(self, ids: list[int]) -> BlockTable:
