@@ -7,14 +7,20 @@ import json
 import pandas as pd
 import pytest
 
+from padless.chat.images import ChatImages
 from padless.config import ColumnsConfig, DataConfig
 from padless.data.dialogues import DialogueReader
+from padless.data.images import RowImages
 from padless.errors import UserError
 from tests.chat.helpers import prompt_text, targets, turns
 
 
+def make_reader(data, kind):
+    return DialogueReader(data, kind, RowImages(data, ChatImages(), table=None), has_template=True)
+
+
 def dialogue(row, kind="replies", **keys):
-    return DialogueReader(DataConfig(**keys), kind, has_template=True).read(copy.deepcopy(row))
+    return make_reader(DataConfig(**keys), kind).read(copy.deepcopy(row))
 
 
 def reply(content, **fields):
@@ -125,7 +131,7 @@ def test_the_input_column_is_appended_to_the_prompt_exactly_once():
 
 def test_the_first_row_decides_whether_prompts_already_contain_the_input_column():
     def prompts(*pairs, **keys):
-        reader = DialogueReader(DataConfig(**keys), "replies", has_template=True)
+        reader = make_reader(DataConfig(**keys), "replies")
         return [reader.read({"prompt": p, "input": i, "output": "a"}).prompt[0]["content"] for p, i in pairs]
 
     odd, shot = "Odd? Answer 0 or 1", "Like 'good morning to you' -> bonjour"
@@ -219,7 +225,7 @@ QA = {"question": "q", "answer": "a"}
     [
         (QA | {"choices": ["x", "y"]}, "would not see the column choices"),
         (QA | {"instruction": "Translate"}, "would not see the column instruction"),
-        (QA | {"images": ["a.png"]}, "text alone"),
+        (QA | {"images": ["a.png"]}, "cannot be shown images"),
         (QA | {"history": "Had flu"}, "history must be messages or"),
         (QA | {"functions": ["main"]}, "functions must be"),
         (QA | {"chat_template_kwargs": {"tokenize": True}}, "cannot set tokenize"),

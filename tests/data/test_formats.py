@@ -224,7 +224,7 @@ BROKEN = {
     "unknown.jsonl": ('{"q": "p", "a": "c"}', "line 1: Needed columns: prompt and completion.*Found: q, a"),
     "nested.jsonl": (GOOD + '{"prompt": "p", "completion": {"a": 1}}', "line 2: completion must be text"),
     "role.jsonl": ('{"messages": [{"role": "robot", "content": ""}]}', "line 1: .*role 'robot'"),
-    "image.jsonl": ('{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "line 1: .*an image"),
+    "sound.jsonl": ('{"messages": [{"role": "user", "content": [{"type": "audio"}]}]}', "line 1: .*audio"),
     "half.jsonl": (GOOD + '{"prompt": "\\ud83d", "completion": "c"}', "line 2: .*lone surrogate"),
     "deep.jsonl": ('{"prompt": ' + "[" * 100_000, "line 1: The JSON is nested too deeply"),
     "huge.jsonl": (GOOD + " " * (MAX_ROW_CHARACTERS + 1), "line 2: The row is over the limit"),

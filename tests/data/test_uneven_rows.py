@@ -67,7 +67,7 @@ def test_a_column_that_the_first_row_lacks_is_never_silently_ignored(load):
 def test_rows_about_an_image_stop_the_run(load, row, message):
     rows = [{"prompt": "q", "answer": "a"}, {"prompt": "Who is this?", "answer": "a"} | row]
     for kind in ("replies", "prompts"):
-        with pytest.raises(UserError, match=f"line 2: .*{message}.* text alone"):
+        with pytest.raises(UserError, match=f"line 2: .*{message}"):
             load(rows, kind)
     columns = list(row.keys() - {"prompt"})
     assert (

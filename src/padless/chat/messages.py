@@ -6,15 +6,20 @@ messages: each has a standard `role`, a string as `content`, and any tool calls 
 
 import json
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any, NamedTuple, TypeGuard
 from uuid import uuid4
 
 from padless.batch import Kind, Messages
 from padless.chat.fields import format_names, is_null, parse_flag, parse_list, parse_literal, to_text
 from padless.errors import UserError
+from padless.images.identity import MARKER_START, SLOT, is_marked
+from padless.images.sources import is_image, is_image_part, list_unknown_fields
 
 Message = dict[str, Any]
+MarkFn = Callable[[Any], str]  # returns the text that stands for an image (`images/identity.py`)
 
 # A word that occurs in no data. It is put into a message to find that spot in the rendered text.
 SENTINEL = uuid4().hex
@@ -27,7 +32,8 @@ ROLES = {
     "system": "system",
     "developer": "developer",
 }
-MEDIA_NAMES = ("image", "images", "audio", "audios", "video", "videos")  # of columns and of message fields
+IMAGE_NAMES = ("image", "images")  # of columns and of message fields
+MEDIA_NAMES = (*IMAGE_NAMES, "audio", "audios", "video", "videos")
 # Message fields with which other trainers exclude a reply from the loss, and the value that excludes it.
 MASK_FIELDS = {
     **dict.fromkeys(("weight", "loss", "loss_mask", "loss_scale", "loss_weight", "train", "training"), False),
@@ -45,7 +51,6 @@ _TEXT_TYPES = ("text", "input_text", "output_text", "refusal")
 _REASONING_TYPES = ("reasoning", "thinking", "reasoning_text")
 _CALL_TYPES = ("tool_call", "tool_use", "function_call")
 _PART_ORDER = (_REASONING_TYPES, _TEXT_TYPES, _CALL_TYPES)  # the order in which chat templates write a reply
-_MEDIA_NOUNS = {"image": "an image", "audio": "audio", "video": "a video"}
 
 # Signs that a string is a serialised list of messages.
 _MESSAGE_LIST_START = re.compile(r"""\s*\[\s*\{\s*["']""")
@@ -161,14 +166,44 @@ def split_reply(message: Message, tags: ReasoningTags | None) -> ReplyParts:
     return ReplyParts("", content)
 
 
-def to_messages(value: Any, role: str, column: str) -> Messages:
-    """Normalise a message or a list of messages. A scalar becomes one message with the given `role`."""
+def to_messages(value: Any, role: str, column: str, mark: MarkFn | None = None) -> Messages:
+    """Normalise a message or a list of messages. A scalar becomes one message with the given `role`.
+
+    Pass `mark` for a value that comes from the user, to turn its images into markers. Without it, images are
+    refused, and markers are kept.
+    """
     if not isinstance(value, list | dict):
-        return [{"role": role, "content": to_text(value, column)}]
+        text = to_text(value, column)
+        return [{"role": role, "content": check_unmarked(text) if mark else text}]
     turns = value if isinstance(value, list) else [value]
     if len(turns) > MAX_MESSAGES:
         raise UserError(f"{column} is over the limit of {MAX_MESSAGES:,} messages.")
-    return [_normalise_message(message, column) for turn in turns for message in _split_tool_results(turn)]
+    messages = (message for turn in turns for message in _split_tool_results(turn))
+    return [_normalise_message(message, column, mark) for message in messages]
+
+
+def mark_content(content: Any, mark: MarkFn) -> str:
+    """Join a string, an image, a content part or a list of those into one text, with markers for images."""
+    pieces = []
+    for are_images, items in groupby(content if isinstance(content, list | tuple) else [content], is_image):
+        text = "".join(map(mark if are_images else _read_text, items))
+        pieces.append(text if are_images else check_unmarked(text))
+    return "".join(pieces)
+
+
+def check_unmarked(text: str) -> str:
+    """Return a user's text, or raise if it spells a marker, which would be taken for an image."""
+    if MARKER_START in text and (is_marked(text) or SLOT in text):
+        raise UserError(
+            "The text has the characters U+FDD0 and U+FDD1, with which padless marks an image. Remove them."
+        )
+    return text
+
+
+def _read_text(item: Any) -> str:
+    if not isinstance(item, dict):
+        return to_text(item, "A message's content")
+    return str(_parts_to_fields([{"type": None} | item], "user", "the content", None)["content"])
 
 
 def parse_messages(text: str) -> Messages | None:
@@ -239,7 +274,7 @@ def convert_arguments(kind: type, messages: Messages) -> Messages:
     ]
 
 
-def _normalise_message(turn: Any, column: str) -> Message:
+def _normalise_message(turn: Any, column: str, mark: MarkFn | None) -> Message:
     if not isinstance(turn, dict) or not turn.keys() & {"role", "from"}:
         raise UserError(f'{column} must be text or messages, such as [{{"role": "user", "content": "Hi"}}].')
     fields = {key: value for key, value in turn.items() if not is_null(value)}
@@ -252,25 +287,41 @@ def _normalise_message(turn: Any, column: str) -> Message:
     content = fields.pop("content") if "content" in fields else fields.pop("value", "")
     if speaker == "function_call":  # ShareGPT gives a call as the turn's text
         fields["tool_calls"], content = content, ""
-    if _is_part_list(content) and (role != "tool" or all(part["type"] in _TEXT_TYPES for part in content)):
-        from_parts = _parts_to_fields(content, role, column)
+    has_parts = _is_part_list(content) and (role != "tool" or _is_tool_content(content, mark))
+    if has_parts:
+        from_parts = _parts_to_fields(content, role, column, mark)
         content = from_parts.pop("content")
         if twice := [field for field in from_parts if fields.get(field)]:
             raise UserError(
                 f"A message in {column} has {twice[0]} both as a field and as a block in its `content` list."
             )
         fields |= from_parts
+    markers = ""
     if fields:
         if content == "":
             content = fields.pop("refusal", "")
-        if media := [field for field in MEDIA_NAMES if fields.get(field)]:
-            raise UserError(f"A message in {column} has `{media[0]}`, and padless trains on text alone.")
+        for name in filter(fields.get, MEDIA_NAMES):
+            if not (mark and name in IMAGE_NAMES):
+                raise _media_error(column, name.removesuffix("s"), f"a message's `{name}`")
+            images = fields.pop(name)  # as in Ollama's messages
+            markers += "".join(map(mark, images if isinstance(images, list) else [images]))
         tool_calls, function_call = fields.pop("tool_calls", None), fields.pop("function_call", None)
         if calls := parse_list(tool_calls, "tool_calls") or parse_list(function_call, "function_call"):
             fields["tool_calls"] = [_normalise_call(call) for call in calls]
     if role == "tool" and isinstance(content, list | dict):
         content = json.dumps(content, ensure_ascii=False, default=str)
-    return {"role": role, "content": to_text(content, f"The content of a message in {column}"), **fields}
+    text = to_text(content, f"The content of a message in {column}")
+    return {
+        "role": role,
+        "content": markers + (check_unmarked(text) if mark and not has_parts else text),
+        **fields,
+    }
+
+
+def _is_tool_content(parts: list[dict[str, Any]], mark: MarkFn | None) -> bool:
+    """Return whether a tool's result is content parts, and not JSON whose objects happen to have a `type`."""
+    others = [part for part in parts if part["type"] not in _TEXT_TYPES]
+    return all(mark and is_image_part(part) and not list_unknown_fields(part) for part in others)
 
 
 def _normalise_call(call: Any) -> dict[str, Any]:
@@ -311,12 +362,16 @@ def _split_tool_results(turn: Any) -> list[Any]:
     return [*results, turn | {"content": others}]
 
 
-def _parts_to_fields(parts: list[dict[str, Any]], role: str, column: str) -> dict[str, Any]:
+def _parts_to_fields(
+    parts: list[dict[str, Any]], role: str, column: str, mark: MarkFn | None
+) -> dict[str, Any]:
     """Convert content blocks such as `{"type": "text", ...}` to the fields of a transformers message.
 
     The result has `content` and, where present, `reasoning_content` and `tool_calls`.
     """
     supported = (*_REASONING_TYPES, *_TEXT_TYPES, *_CALL_TYPES) if role == "assistant" else _TEXT_TYPES
+    if mark:
+        parts = _mark_parts(parts, column, mark)
     for part in parts:
         if part["type"] not in supported:
             raise _unsupported_part_error(str(part["type"])[:40], role, column, supported)
@@ -336,11 +391,23 @@ def _parts_to_fields(parts: list[dict[str, Any]], role: str, column: str) -> dic
     return fields
 
 
+def _mark_parts(parts: list[dict[str, Any]], column: str, mark: MarkFn) -> list[dict[str, Any]]:
+    """Replace each run of text and image parts by one text part, with markers."""
+    marked: list[dict[str, Any]] = []
+    for is_content, run in groupby(parts, lambda part: part["type"] in _TEXT_TYPES or is_image_part(part)):
+        if is_content:
+            items = [part if is_image_part(part) else _read_part_text(part, column) for part in run]
+            marked.append({"type": "text", "text": mark_content(items, mark)})
+        else:
+            marked += run
+    return marked
+
+
 def _read_part_text(part: dict[str, Any], column: str) -> str:
     keys = [key for key in ("text", "value", "content", part["type"]) if key in part]
     value = next((part[key] for key in keys if part[key] is not None), "")
     if _is_part_list(value):  # Mistral nests its reasoning
-        return str(_parts_to_fields(value, "user", column)["content"])
+        return str(_parts_to_fields(value, "user", column, None)["content"])
     # Accept a block with only a `type` as empty text: reading Arrow data drops a null `text` field.
     if isinstance(value, list | dict | bytes) or not (keys or len(part) == 1):
         raise UserError(
@@ -349,12 +416,16 @@ def _read_part_text(part: dict[str, Any], column: str) -> str:
     return str(value)
 
 
+def _media_error(column: str, medium: str, where: str) -> UserError:
+    if medium == "image":
+        return UserError(f"{column} holds an image ({where}), which padless cannot show to the model there.")
+    return UserError(f"{column} holds {medium} ({where}), and padless trains only on text and images.")
+
+
 def _unsupported_part_error(part_type: str, role: str, column: str, supported: tuple[str, ...]) -> UserError:
-    for name, noun in _MEDIA_NOUNS.items():
-        if name in part_type:
-            return UserError(
-                f"{column} holds {noun} (a part of type {part_type!r}), and padless trains on text alone."
-            )
+    for medium in ("audio", "video", "image"):
+        if medium in part_type:
+            return _media_error(column, medium, f"a part of type {part_type!r}")
     return UserError(
         f"{column} has a part of type {part_type!r} in a message of the {role}. padless reads these types "
         f"there: {', '.join(supported)}. Convert the part, or remove it."

@@ -20,7 +20,7 @@ from padless.chat.special_tokens import SpecialTokenEscaper, compile_any, has_pl
 from padless.chat.template import ChatTemplate
 from padless.config import DataConfig, ModelConfig
 from padless.errors import UserError, first_line
-from padless.images.identity import MARKER_START
+from padless.images.identity import is_marked
 from padless.images.processor import load_image_processor
 
 # For models without a chat template: the messages end to end, with an EOS after each reply.
@@ -118,9 +118,7 @@ class ChatTokenizer:
         distinct = list(dict.fromkeys(chain.from_iterable(split_texts)))
         ids = dict(zip(distinct, self._encode_batch(distinct)))
         ids |= {turn: self.escaper.encode(turn) for turn in filter(has_placeholder, distinct)}
-        ids |= {
-            turn: self.images.encode(turn, self._encode_turn) for turn in distinct if MARKER_START in turn
-        }
+        ids |= {turn: self.images.encode(turn, self._encode_turn) for turn in distinct if is_marked(turn)}
         return [list(chain.from_iterable(map(ids.__getitem__, turns))) for turns in split_texts]
 
     def decode(self, ids: Any) -> str:
@@ -286,7 +284,9 @@ def load_chat_tokenizer(model: ModelConfig, data: DataConfig) -> ChatTokenizer:
         template, origin = tokenizer.chat_template, model.name_or_path
         # Some multimodal models, such as Mistral Small 3.1, keep their template only in the processor's file.
         template = template or _read_optional_json(model, "chat_template.json").get("chat_template")
-    images = ChatImages(partial(load_image_processor, model, tokenizer))
+    images = ChatImages(
+        partial(load_image_processor, model, tokenizer, dict(data.image_kwargs)), data.fetch_images
+    )
     settings = template, dict(data.template_kwargs), _read_eos_ids(model, tokenizer), origin, images
     chat = ChatTokenizer(tokenizer, *settings)
     # A token from `model.add_tokens` that delimits turns is made special, so that decoding can skip it.

@@ -10,7 +10,10 @@ from padless.errors import UserError
 
 BUILT_IN_TASKS = ("cities", "drawers", "calculator")
 # Keys of `data` that have one value per run, so no entry of `data.sources` or `eval.sets` may set them.
-RUN_WIDE_KEYS = ("max_length", "chat_template", "template_kwargs", "sources", "compat_version")
+RUN_WIDE_KEYS = (
+    *("max_length", "chat_template", "template_kwargs", "sources", "compat_version"),
+    *("image_kwargs", "fetch_images"),
+)
 RESERVED_TEMPLATE_KWARGS = {
     "messages",
     "tokenize",
@@ -26,7 +29,7 @@ _SOURCES_OF_KEY = {
     "eval_fraction": ("file", "hub", "mix"),
     **dict.fromkeys(("name", "subset", "revision"), ("hub",)),
     **dict.fromkeys(
-        ("eval_path", "encoding", "split", "eval_split", "columns", "ignore_columns"),
+        ("eval_path", "encoding", "split", "eval_split", "columns", "ignore_columns", "image_folder"),
         ("file", "hub"),
     ),
 }
@@ -47,6 +50,7 @@ class ColumnsConfig:
     tools: str | None = setting(None, help="The column that holds the JSON schemas of the row's tools.")
     input: str | None = setting(None, help="A column whose text is put below the prompt, as in Alpaca.")
     history: str | None = setting(None, help="The column that holds the turns before the prompt.")
+    images: str | None = setting(None, help="The column that holds the row's image, or a list of its images.")
     label: str | None = setting(
         None,
         help="The column that says whether the reply is good. KTO learns from it; other recipes leave out "
@@ -146,6 +150,18 @@ class DataConfig(LocatedSection):
     )
     template_kwargs: dict[str, Any] = setting(
         {}, help="Variables for the chat template, as in `+data.template_kwargs.enable_thinking=false`."
+    )
+    image_folder: str | None = setting(
+        None, help="The folder that relative paths of images start from. null is the data file's own folder."
+    )
+    image_kwargs: dict[str, Any] = setting(
+        {},
+        resume=Resume.BRANCH,
+        help="Settings for the model's image processor, as in `+data.image_kwargs.do_image_splitting=false` "
+        "or `+data.image_kwargs.max_pixels=262144`.",
+    )
+    fetch_images: bool = setting(
+        False, help="Download the images that the data, an environment or an agent gives as http(s) URLs."
     )
     system_prompt: str | None = setting(None, help="The system message for rows that have none.")
     prompt_template: str | None = setting(

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any
@@ -53,12 +54,13 @@ def open_hub_dataset(data: DataConfig, split: str) -> RowSource:
     datasets, name = _import_datasets(), f"{data.name} ({split})"
     if data.streaming and not split.replace(".", "_").isidentifier():
         raise UserError(f"With {data.key('streaming')}, a split is a name such as train, not {split}.")
+    folders = {"": Path(data.image_folder or "").expanduser().absolute()}
     with _explain_hub_errors(data, split):
         if not data.streaming:
             dataset = datasets.load_dataset(
                 data.name, data.subset, split=split, revision=data.revision, keep_in_memory=False
             )
-            return _wrap_dataset(name, dataset, split)
+            return replace(_wrap_dataset(name, dataset, split), folders=folders)
         builder = datasets.load_dataset_builder(data.name, data.subset, revision=data.revision)
         stream = builder.as_streaming_dataset(split).with_format("arrow")
 
@@ -67,7 +69,7 @@ def open_hub_dataset(data: DataConfig, split: str) -> RowSource:
             yield from _iter_rows(stream.iter(BATCH_ROWS), None, on_progress)
 
     # The folder that a download would go to is named for the repository's commit and the data files.
-    return RowSource(name, f"{builder.cache_dir} {split} streamed", read, "row")
+    return RowSource(name, f"{builder.cache_dir} {split} streamed", read, "row", folders=folders)
 
 
 @contextmanager

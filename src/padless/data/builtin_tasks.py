@@ -241,4 +241,6 @@ def _wrap_rows(name: str, rows: list[Row]) -> RowSource:
             on_progress(number / len(rows))
             yield number, row
 
-    return RowSource(name, hashlib.sha256(json.dumps(rows).encode()).hexdigest(), read, "row")
+    return RowSource(
+        name, hashlib.sha256(json.dumps(rows, default=bytes.hex).encode()).hexdigest(), read, "row"
+    )

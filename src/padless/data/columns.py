@@ -23,10 +23,11 @@ from padless.chat.fields import (
     parse_literal,
     parse_structured,
 )
-from padless.chat.messages import UnusableRow, to_messages
+from padless.chat.messages import IMAGE_NAMES, UnusableRow, to_messages
 from padless.config import DataConfig
 from padless.data.rows import MAX_COLUMNS, Row
 from padless.errors import UserError
+from padless.images.sources import is_image_part
 
 ColumnMap = dict[str, str]  # from a standard column to the row's key
 
@@ -146,6 +147,8 @@ class ColumnMapper:
             self._usual_names["label"] = LABEL_NAMES
         if self.takes_margin:
             self._usual_names["margin"] = ("margin",)
+        if not data.columns.images and data.compat_version > 1:
+            self._usual_names |= {name: (name,) for name in IMAGE_NAMES}
         names = asdict(data.columns)
         self.configured = {column: normalise_name(name) for column, name in names.items() if name}
         self.template_columns = find_template_columns(data)
@@ -292,6 +295,8 @@ class ColumnMapper:
             optional.append("history")
         if self._takes_input(required, found, keys_by_name):
             optional.append("input")
+        if "text" not in required or self.kind == "prompts":
+            optional += [name for name in IMAGE_NAMES if found.get(name) not in self.template_columns]
         optional.append("margin")
         if "label" in self.configured:
             optional.append("label")
@@ -320,7 +325,7 @@ class ColumnMapper:
 
     def _choose_shape(self, found: dict[str, str], keys: tuple[str, ...]) -> dict[str, str]:
         """Choose the columns to read, such as prompt and completion, or raise if no known set fits."""
-        may_be_absent = {"system", "tools", "input", "history", "margin"}
+        may_be_absent = {"system", "tools", "input", "history", "margin", "images"}
         if self.kind == "prompts":
             may_be_absent.add("answer")
         if found.keys() >= {"chosen", "rejected"}:
@@ -359,9 +364,18 @@ def _pick_first(found: dict[str, str], *columns: str) -> dict[str, str]:
 
 def _lacks_reply(row: Row, messages_key: str, chosen_key: str) -> bool:
     """Return whether the row's messages end without an assistant reply, and `chosen` can supply one."""
-    messages = to_messages(parse_structured(row[messages_key], messages_key) or [], "user", messages_key)
+    turns = parse_structured(row[messages_key], messages_key) or []
+    messages = to_messages(turns, "user", messages_key, _skip_image)
     awaits_reply = bool(messages) and messages[-1]["role"] != "assistant"
     return awaits_reply and isinstance(row[chosen_key], str | list | dict)
+
+
+def _skip_image(part: Any) -> str:
+    return ""
+
+
+def _has_image(turn: dict[str, Any]) -> bool:
+    return isinstance(turn.get("content"), list) and any(map(is_image_part, turn["content"]))
 
 
 def is_logged_sample(row: Row) -> bool:
@@ -396,7 +410,13 @@ def keep_sampled_replies(row: Row, configured: dict[str, str], data: DataConfig)
         )
     if "prompt" in configured or "completion" in configured:
         return
-    messages = to_messages(parse_structured(row["messages"], "messages"), "user", "messages")
+    turns = parse_structured(row["messages"], "messages")
+    messages = to_messages(turns, "user", "messages", _skip_image)
+    if isinstance(turns, list) and len(turns) == len(messages):  # keep the images, for the row's reader
+        messages = [
+            message | {"content": turn["content"]} if _has_image(turn) else message
+            for message, turn in zip(messages, turns)
+        ]
     replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
     try:
         sampled = replies[max(len(replies) - int(float(row["turns"])), 0) :]

@@ -19,8 +19,10 @@ from padless.chat.fields import (
 from padless.chat.messages import (
     STANDARD_FIELDS,
     Dialogue,
+    MarkFn,
     UnusableRow,
     build_dialogue,
+    check_unmarked,
     is_blank,
     normalise_weight,
     one_turn,
@@ -41,6 +43,7 @@ from padless.data.columns import (
     read_label,
 )
 from padless.data.examples import short_digest
+from padless.data.images import RowImages
 from padless.data.preference_pairs import (
     is_hh_transcript,
     prepend_missing_turns,
@@ -51,6 +54,7 @@ from padless.data.preference_pairs import (
 from padless.data.rows import MAX_COLUMNS, Row
 from padless.data.unused_columns import UnusedColumnChecker
 from padless.errors import UserError
+from padless.images.identity import is_marked
 
 SHORT_INPUT = 16  # characters. A shorter `input` may occur in a prompt by chance
 
@@ -58,10 +62,13 @@ SHORT_INPUT = 16  # characters. A shorter `input` may occur in a prompt by chanc
 class DialogueReader:
     """Converts one dataset's rows to dialogues, and collects notes about them to print at start-up."""
 
-    def __init__(self, data: DataConfig, kind: Kind, has_template: bool, scored: bool = False) -> None:
+    def __init__(
+        self, data: DataConfig, kind: Kind, images: RowImages, has_template: bool, scored: bool = False
+    ) -> None:
         self.data = data
         self.kind = kind
         self.has_template = has_template
+        self._images, self._mark = images, images.mark
         self.mapper = ColumnMapper(data, kind, scored)
         self._inputs = InputAppender(self.mapper)
         self._unused = UnusedColumnChecker(self.mapper)
@@ -88,16 +95,21 @@ class DialogueReader:
         self._normalise_values(row, columns)
 
         dialogue = self._read_messages(row, columns)
+        markers = self._images.read_column(row, columns)
         if not dialogue.original_prompt:
             dialogue.original_prompt = _get_original_prompt(dialogue.prompt, row, columns)
         dialogue.digest = self._compute_digest(dialogue, row)
         if strict:
-            self._unused.check_media(row, columns, [dialogue.prompt, *dialogue.replies])
+            self._unused.check_media(
+                row, columns, [dialogue.prompt, *dialogue.replies], bool(self._images.keys)
+            )
         if strict and "messages" in columns:
             self._unused.check_missing_reply(row, columns, (dialogue.replies or [dialogue.prompt])[0])
         needs_reply = self.kind == "replies" or is_labelled
         if needs_reply and (not dialogue.replies or is_blank(dialogue.replies[0])):
             raise UnusableRow("with no reply")
+        if dialogue.raw and markers:
+            raise UserError("This row is plain text with no chat template, so it cannot have an image.")
         if dialogue.raw or ("text" in columns and "input" in columns):
             if self.data.system_prompt or self.data.prompt_template or "input" in columns:
                 raise UserError(
@@ -106,7 +118,7 @@ class DialogueReader:
                     f"{self.data.key('columns.input')}."
                 )
             return dialogue
-        if ("prompt" in columns or not mapper.template_columns) and is_blank(dialogue.prompt):
+        if ("prompt" in columns or not mapper.template_columns) and is_blank(dialogue.prompt) and not markers:
             raise UnusableRow("with no prompt")
 
         history = self._read_history(dialogue, row, columns)
@@ -114,9 +126,12 @@ class DialogueReader:
             self._apply_prompt_template(dialogue, row)
         if history:
             self._add_history(dialogue, history)
+        self._images.place(dialogue, markers, history)
         self._add_system_prompt(dialogue, row, columns)
         _add_tools_and_kwargs(dialogue, row, columns, self.data)
         self._read_extra_fields(dialogue)
+        if self._images.keys:
+            self._check_images(dialogue, row, markers)
         if strict:
             self._unused.check_labels_and_context(row, columns, dialogue.prompt, dialogue.replies)
         return dialogue
@@ -139,6 +154,23 @@ class DialogueReader:
             unless = ", unless by the reward" if self.kind == "prompts" else ""
             notes.append(f"columns not used{unless}: {format_names(unused, 50)}")
         return notes
+
+    def _check_images(self, dialogue: Dialogue, row: Row, markers: list[str]) -> None:
+        """Raise if a reply to train on has an image, or if a column of text spells an image's marker."""
+        for value in row.values():
+            if isinstance(value, str) and value not in markers:
+                check_unmarked(value)
+        trained = [
+            m
+            for reply in dialogue.replies
+            for m in reply
+            if m["role"] == "assistant" and m.get("weight") != 0
+        ]
+        if self.kind != "prompts" and any(is_marked(message["content"]) for message in trained):
+            raise UserError(
+                "A reply has an image, but a model can only be trained to write text. Move the image to a "
+                "user or tool message."
+            )
 
     def _normalise_values(self, row: Row, columns: ColumnMap) -> None:
         """Replace NaN by None, and parse lists of messages that were saved as strings."""
@@ -175,25 +207,27 @@ class DialogueReader:
         if "messages" in columns:
             return split_conversation(prompt, self.kind)
         if key := columns.get("completion") or (columns["answer"] if self._answer_is_reply else None):
-            return build_dialogue(prompt, [to_messages(row[key], "assistant", key)])
+            return build_dialogue(prompt, [to_messages(row[key], "assistant", key, self._mark)])
         if prompt and "tool_calls" in prompt[-1]:
             return split_conversation(prompt, self.kind)
         return build_dialogue(prompt, [])
 
     def _read_prompt(self, row: Row, columns: ColumnMap) -> Messages:
-        prompt = _read_prompt_column(row, columns)
+        prompt = _read_prompt_column(row, columns, self._mark)
         if key := columns.get("input"):
             self._inputs.append(prompt, row, key)
         return prompt
 
     def _read_pair(self, row: Row, columns: ColumnMap) -> Dialogue:
         keys = [columns[column] for column in ("chosen", "rejected") if column in columns]
-        sides = read_sides(row, keys)
+        sides = read_sides(row, keys, self._mark)
         if sides[0][0]["role"] != "assistant":  # the sides are whole dialogues
             return self._merge_prompt_column(split_shared_turns(sides), row, columns)
         has_prompt = "prompt" in columns or "messages" in columns
         if has_prompt and is_hh_transcript(row[keys[0]]):
-            has_prompt = not is_blank(_read_prompt_column(row, columns))  # a CSV has a cell in every row
+            has_prompt = not is_blank(
+                _read_prompt_column(row, columns, self._mark)
+            )  # a CSV has no absent cell
         if has_prompt or self.mapper.template_columns - {"prompt"}:
             prompt = self._read_prompt(row, columns)
             if "messages" in columns and prompt[-1:] == sides[0]:  # often the whole of the chosen dialogue
@@ -214,7 +248,7 @@ class DialogueReader:
 
         Text that the dialogues already contain is not added again.
         """
-        prompt_column = _read_prompt_column(row, columns)
+        prompt_column = _read_prompt_column(row, columns, self._mark)
         if not prepend_missing_turns(dialogue, prompt_column):
             if self.data.strict_columns:
                 name = columns.get("prompt") or columns["messages"]
@@ -257,7 +291,7 @@ class DialogueReader:
         key = columns.get("history")
         if not key:
             return []
-        history = _parse_history(row[key], key, self.data)
+        history = _parse_history(row[key], key, self.data, self._mark)
         if not history:
             return []
         earlier, current = _get_roles_and_texts(history), _get_roles_and_texts(dialogue.prompt)
@@ -361,11 +395,11 @@ def _subtract_prompt(messages: Messages, prompt_column: Messages) -> str:
     return text
 
 
-def _read_prompt_column(row: Row, columns: ColumnMap) -> Messages:
+def _read_prompt_column(row: Row, columns: ColumnMap, mark: MarkFn) -> Messages:
     if key := columns.get("messages"):
-        return to_messages(parse_structured(row[key], key) or [], "user", key)
+        return to_messages(parse_structured(row[key], key) or [], "user", key, mark)
     if key := columns.get("prompt"):
-        return to_messages(row[key], "user", key)
+        return to_messages(row[key], "user", key, mark)
     return one_turn("user", "")  # for the prompt template to fill
 
 
@@ -382,7 +416,7 @@ def _get_roles_and_texts(messages: Messages) -> list[tuple[str, str]]:
     return [(turn["role"], turn["content"].strip()) for turn in messages if turn["role"] != "system"]
 
 
-def _parse_history(value: Any, key: str, data: DataConfig) -> Messages:
+def _parse_history(value: Any, key: str, data: DataConfig, mark: MarkFn) -> Messages:
     """Parse a `history` column, which holds Alpaca's [question, reply] pairs or messages."""
     history = value or []
     if isinstance(value, str):
@@ -396,7 +430,7 @@ def _parse_history(value: Any, key: str, data: DataConfig) -> Messages:
             f"If the column holds plain text, set {data.key('columns.input')}={key} to append it to the "
             f"prompt, or {format_ignore_override(data, key)} to ignore it."
         )
-    return to_messages(history, "user", key)
+    return to_messages(history, "user", key, mark)
 
 
 def _add_tools_and_kwargs(dialogue: Dialogue, row: Row, columns: ColumnMap, data: DataConfig) -> None:

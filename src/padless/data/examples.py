@@ -22,13 +22,15 @@ from numpy.typing import NDArray
 from padless.batch import Example, Sequence
 from padless.chat.fields import VerbatimFloat, normalise_name
 from padless.errors import UserError
+from padless.images.identity import join_image_ids, split_image_ids
+from padless.images.table import ImageTable, files_are_unchanged
 from padless.paths import cache_folder, digest_files, write_folders_atomically
 from padless.terminal import show_progress
 
 # Each file's name and `array` type code. An `*_offsets` array is 0 followed by the end of each item.
 # Checkpoints store a hash of these files in this order, so their format and order must not change.
 ARRAYS = {
-    "tokens": "i",
+    "tokens": "i",  # an image's token is the complement (~) of its index in that image
     "loss_mask": "B",  # per token
     "token_offsets": "q",  # per sequence, into `tokens`
     "prompt_lengths": "i",  # per sequence
@@ -40,8 +42,10 @@ ARRAYS = {
     "details": "B",  # JSON: an RL prompt's dialogue, or else the record that `records` does not have
     "detail_offsets": "q",
     "message_digests": "Q",  # per example: `Dialogue.digest`, to find duplicate rows
+    "image_starts": "q",  # per occurrence of an image: where in `tokens` its first token is
+    "image_keys": "q",  # per occurrence of an image
 }
-_NOT_IN_FINGERPRINT = ("dropped_lengths", "details", "detail_offsets", "message_digests")
+_NOT_IN_FINGERPRINT = ("dropped_lengths", "details", "detail_offsets", "message_digests", "image_starts")
 _METADATA_FILE = "metadata.json"
 
 Record = tuple[Any, dict[str, Any]]  # `Example.prompt` and `Example.row`
@@ -81,6 +85,7 @@ class ExampleWriter:
         record: Record | None,
         dialogue: dict[str, Any] | None,
         message_digest: int = 0,
+        has_images: bool = False,
     ) -> None:
         """Add one example. Each sequence is a list of token-id lists: [context, reply, context, reply, ...].
 
@@ -93,7 +98,7 @@ class ExampleWriter:
         arrays = self._arrays
         for spans in sequences:
             for index, span in enumerate(spans):
-                arrays["tokens"].fromlist(span)
+                arrays["tokens"].fromlist(self._split_off_keys(span) if has_images else span)
                 arrays["loss_mask"].frombytes((b"\1" if index % 2 else b"\0") * len(span))
                 self._num_tokens += len(span)
             arrays["token_offsets"].append(self._num_tokens)
@@ -116,6 +121,16 @@ class ExampleWriter:
         arrays["lengths"].append(length)
         arrays["message_digests"].append(message_digest)
 
+    def _split_off_keys(self, span: list[int]) -> list[int]:
+        """Record the keys of the next span's images, and return its ids without them, which fit int32."""
+        ids = np.array(span, np.int64)
+        positions = np.flatnonzero(ids < 0)
+        keys, indices = split_image_ids(ids[positions])
+        self._arrays["image_starts"].fromlist((self._num_tokens + positions[indices == 0]).tolist())
+        self._arrays["image_keys"].fromlist(keys[indices == 0].tolist())
+        ids[positions] = ~indices
+        return ids.tolist()
+
     def add_dropped(self, length: int) -> None:
         """Record the length of a row that is too long to be stored."""
         self._arrays["dropped_lengths"].append(length)
@@ -129,17 +144,18 @@ class ExampleWriter:
     def finish(self, **metadata: Any) -> None:
         """Flush, and write `metadata.json` with the given values, a hash of the data and each file's size."""
         self.flush()
-        fingerprinted = [name for name in ARRAYS if name not in _NOT_IN_FINGERPRINT]
-        metadata["digest"] = digest_files(self._folder / name for name in fingerprinted)
-        metadata["sizes"] = {name: (self._folder / name).stat().st_size for name in ARRAYS}
+        sizes = metadata["sizes"] = {file.name: file.stat().st_size for file in self._folder.iterdir()}
+        skipped = _NOT_IN_FINGERPRINT if sizes["image_keys"] else (*_NOT_IN_FINGERPRINT, "image_keys")
+        metadata["digest"] = digest_files(self._folder / name for name in ARRAYS if name not in skipped)
         (self._folder / _METADATA_FILE).write_text(json.dumps(metadata))
 
 
 def is_complete(folder: Path) -> bool:
-    """Return whether the folder holds finished examples, with every file at its recorded size."""
+    """Return whether the folder holds finished examples, whole, and made from today's image files."""
     try:
-        sizes = json.loads((folder / _METADATA_FILE).read_text())["sizes"]
-        return all((folder / name).stat().st_size == sizes[name] for name in ARRAYS)
+        metadata = json.loads((folder / _METADATA_FILE).read_text())
+        is_whole = all((folder / name).stat().st_size == size for name, size in metadata["sizes"].items())
+        return is_whole and (not metadata.get("num_images") or files_are_unchanged(folder))
     except (OSError, ValueError):
         return False
 
@@ -152,6 +168,7 @@ class Examples:
         dropped_lengths: the lengths of the rows that were dropped as too long.
         fingerprint: a hash of the content, which must match the checkpoint's when a run resumes.
         metadata: the number of rows read, the columns used, the dropped rows and notes to print at start-up.
+        image_table: the files of the examples' images, if they have any.
     """
 
     def __init__(self, folder: Path | None = None) -> None:
@@ -167,6 +184,7 @@ class Examples:
         self.fingerprint: str = self.metadata.get("digest", "")
         self._stored_indices = np.arange(len(self.lengths))
         self._source = ""
+        self.image_table = ImageTable(folder) if folder and self.metadata.get("num_images") else None
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -191,6 +209,11 @@ class Examples:
         return Example(index, sequences, prompt, row, details if record else None, self._source)
 
     @property
+    def has_images(self) -> bool:
+        """Whether any example of the dataset has an image. A view from `select` answers for all of them."""
+        return bool(len(self._arrays["image_keys"]))
+
+    @property
     def is_partial(self) -> bool:
         """Whether reading stopped at a limit, so that the dataset may have more examples than these."""
         return bool(self.metadata.get("is_partial"))
@@ -204,9 +227,13 @@ class Examples:
         """Return a hash of each example's tokens, without the cost of building `Example` objects."""
         if not len(self):
             return np.zeros(0, np.uint64)
-        tokens = self._arrays["tokens"].data
-        bounds = self._arrays["token_offsets"][self._arrays["sequence_offsets"]].tolist()
-        digests = (hashlib.blake2b(tokens[i:j], digest_size=8).digest() for i, j in pairwise(bounds))
+        tokens, keys = self._arrays["tokens"].data, self._arrays["image_keys"].data
+        bounds = self._arrays["token_offsets"][self._arrays["sequence_offsets"]]
+        contents: Iterator[Any] = (tokens[i:j] for i, j in pairwise(bounds.tolist()))
+        if self.has_images:
+            key_bounds = pairwise(np.searchsorted(self._arrays["image_starts"], bounds).tolist())
+            contents = (b"".join([ids, keys[i:j]]) for ids, (i, j) in zip(contents, key_bounds))
+        digests = (hashlib.blake2b(content, digest_size=8).digest() for content in contents)
         return np.frombuffer(b"".join(digests), np.uint64)[self._stored_indices]
 
     def tag(self, source: str) -> "Examples":
@@ -231,6 +258,10 @@ class Examples:
         prompt_length = int(self._arrays["prompt_lengths"][index])
         mask = self._arrays["loss_mask"][start + prompt_length : end].astype(bool)
         tokens = self._arrays["tokens"][start:end].astype(np.int64)
+        if self.has_images:
+            positions = np.flatnonzero(tokens < 0)
+            occurrences = np.searchsorted(self._arrays["image_starts"], start + positions, "right") - 1
+            tokens[positions] = join_image_ids(self._arrays["image_keys"][occurrences], ~tokens[positions])
         return Sequence(tokens, prompt_length, None if mask.all() else mask)
 
 
@@ -245,6 +276,10 @@ class ConcatExamples:
 
     def __len__(self) -> int:
         return len(self.lengths)
+
+    @property
+    def has_images(self) -> bool:
+        return any(dataset.has_images for dataset in self._datasets)
 
     def __iter__(self) -> Iterator[Example]:
         return chain.from_iterable(self._datasets)
@@ -300,6 +335,8 @@ class _ProgressFile:
 
 @cache
 def _digest_code() -> str:
-    """Hash the code of `data/` and `chat/`, so that an edit or an upgrade never reuses stale tokens."""
+    """Hash the code that tokenises, so that an edit or an upgrade never reuses stale tokens."""
     package = Path(__file__).parents[1]
-    return digest_files(sorted([*package.glob("data/*.py"), *package.glob("chat/*.py")]))
+    return digest_files(
+        sorted(file for name in ("data", "chat", "images") for file in package.glob(f"{name}/*.py"))
+    )

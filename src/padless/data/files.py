@@ -25,6 +25,7 @@ from padless.data.documents import BLOCK_CHARACTERS, read_document
 from padless.data.json_files import read_json
 from padless.data.rows import EncodingError, FractionCallback, NumberedRows, RowError, RowSource
 from padless.errors import UserError
+from padless.paths import cache_folder
 
 CSV_FORMATS = (".csv", ".tsv", ".txt")
 FORMATS = (".jsonl", ".ndjson", ".json", *CSV_FORMATS, ".parquet")
@@ -53,10 +54,11 @@ def open_files(names: Any, data: DataConfig, split: str | None) -> RowSource:
         open_saved_dataset(path, data, split) if path.is_dir() else _open_file(path, data, is_corpus)
         for path in paths
     ]
+    folders = [_find_image_folder(path, data) for path in paths]
     if not is_corpus and data.txt_format == "auto" and any(_get_format(path) == ".txt" for path in paths):
         notes.append(f"read as a table. If it is raw text, set {data.key('txt_format')}=text")
     if len(sources) == 1:
-        return replace(sources[0], notes=tuple(notes))
+        return replace(sources[0], notes=tuple(notes), folders={"": folders[0]})
 
     def read_one(index: int, on_progress: FractionCallback) -> NumberedRows:
         source = sources[index]
@@ -74,7 +76,8 @@ def open_files(names: Any, data: DataConfig, split: str | None) -> RowSource:
     digest = json.dumps([(source.name, source.digest) for source in sources])
     unit = "/".join(sorted({source.unit for source in sources}))
     files = tuple(file for source in sources for file in source.files)
-    return RowSource(name, digest, read, unit, files, tuple(notes))
+    by_name = {source.name: folder for source, folder in zip(sources, folders)}
+    return RowSource(name, digest, read, unit, files, tuple(notes), by_name)
 
 
 def has_splits(names: Any, data: DataConfig) -> bool:
@@ -91,6 +94,17 @@ def has_csv_files(names: Any, data: DataConfig) -> bool:
     paths = list(_expand_names(names))
     splits = [files for path in paths if path.is_dir() for files in _group_by_split(path, data).values()]
     return any(_get_format(file) in CSV_FORMATS for files in (paths, *splits) for file in files)
+
+
+def _find_image_folder(path: Path, data: DataConfig) -> Path:
+    """Return the folder that relative paths in a data file, or in a `save_to_disk` folder, start from."""
+    if data.image_folder:
+        return Path(data.image_folder).expanduser().absolute()
+    if path.absolute().is_relative_to(
+        cache_folder("python").absolute()
+    ):  # a dataset given to `padless.train`
+        return Path.cwd()
+    return path.absolute() if path.is_dir() else path.absolute().parent
 
 
 def _open_file(path: Path, data: DataConfig, is_corpus: bool) -> RowSource:

@@ -23,7 +23,7 @@ from padless.chat.fields import (
     to_text,
 )
 from padless.chat.loss_mask import LossMaskSplitter, TextSpans
-from padless.chat.messages import Dialogue, UnusableRow, is_blank, one_turn
+from padless.chat.messages import Dialogue, MarkFn, UnusableRow, is_blank, one_turn, to_messages
 from padless.chat.tokenizer import ChatTokenizer
 from padless.chat.transcript import PromptEncoder, restore_dialogue
 from padless.config import DataConfig
@@ -95,9 +95,9 @@ class GeneratedRowReader:
         self._prompt_settings = [f"columns.{name}" for name, value in asdict(data.columns).items() if value]
         self._prompt_settings += ["prompt_template"] if data.prompt_template is not None else []
 
-    def read(self, row: Row) -> tuple[Dialogue, list[TextSpans]]:
+    def read(self, row: Row, mark: MarkFn) -> tuple[Dialogue, list[TextSpans]]:
         """Return the row's dialogue and its training sequences, or raise `UnusableRow`."""
-        dialogue = self._read_dialogue(row)
+        dialogue = self._read_dialogue(row, mark)
         try:
             return dialogue, self._split(dialogue, row)
         except UserError as error:  # another template may reject the row before its ids can be compared
@@ -143,7 +143,7 @@ class GeneratedRowReader:
     def _encoder(self) -> PromptEncoder:
         return PromptEncoder(self._chat)
 
-    def _read_dialogue(self, row: Row) -> Dialogue:
+    def _read_dialogue(self, row: Row, mark: MarkFn) -> Dialogue:
         data = self._data
         if self._prompt_settings:
             raise UserError(
@@ -154,7 +154,7 @@ class GeneratedRowReader:
             name: row[name] for name in ("messages", "turns", "end", "calls") if name in row
         }
         keep_sampled_replies(dialogue_columns, {}, data)
-        messages = dialogue_columns["messages"]
+        messages = to_messages(dialogue_columns["messages"], "user", "messages", mark)
         start = next(n for n, m in enumerate(messages) if m["role"] == "assistant" and m.get("weight") != 0)
         prompt = [{key: value for key, value in m.items() if key != "weight"} for m in messages[:start]]
         reply = messages[start:]

@@ -29,7 +29,7 @@ from padless.data.held_out import (
 )
 from padless.data.preference_pairs import NO_SHARED_PROMPT
 from padless.data.rows import RowError, RowSource
-from padless.data.tokenise import ExampleBuilder, share_lost
+from padless.data.tokenise import ExampleBuilder, describe_image_settings, share_lost
 from padless.errors import UserError
 from padless.paths import digest_files
 
@@ -128,7 +128,8 @@ def _load_examples(
     limit: int | None,
 ) -> Examples:
     def build(folder: Path, report: ReportFn) -> None:
-        ExampleBuilder(data, chat, kind, max_length, scored, limit).run(source, folder, report)
+        with chat.images.store.writing(folder) as table:
+            ExampleBuilder(data, chat, kind, max_length, table, scored, limit).run(source, folder, report)
 
     try:
         stats = [(path.absolute(), path.stat()) for path in source.files]
@@ -144,11 +145,18 @@ def _load_examples(
     # The cache key: every setting that can change the tokenised examples.
     settings = [source.digest, chat.digest, chat.pad_id, kind, max_length, scored, data.compat_version]
     settings += [asdict(data.columns), data.ignore_columns, data.strict_columns, data.encoding, data.quoting]
-    settings += [data.system_prompt, data.prompt_template, data.overlong, content]
+    settings += [data.system_prompt, data.prompt_template, data.overlong, data.image_kwargs, content]
     name = source.name
     if not limit and (size > SLOW_BYTES or (data.streaming and not stats)):
         name = f"all of {name} (with train.max_steps, {data.key('streaming')}=true reads only the start)"
-    return Examples(get_or_build(settings, name, build))
+    examples = Examples(folder := get_or_build(settings, name, build))
+    # Only a dataset with images depends on the processor, which a run on text should not have to load.
+    built_with = examples.metadata["image_settings"]
+    if built_with and (wanted := describe_image_settings(source, data, chat)) != built_with:
+        examples = Examples(folder := get_or_build([settings, wanted], name, build))
+    if examples.image_table:
+        chat.images.store.attach(folder, examples.image_table)
+    return examples
 
 
 def _build_empty_examples(count: int, data: DataConfig, chat: ChatTokenizer, kind: Kind) -> Examples:
@@ -176,6 +184,8 @@ def _describe_source(source: RowSource, examples: Examples) -> list[str]:
     size = f"{metadata['rows']:,} rows; columns {', '.join(columns)}"
     if metadata["is_corpus"]:
         size = f"{metadata['rows']:,} document(s) of raw text, {examples.lengths.sum():,} tokens"
+    if metadata["num_images"]:
+        size += f"; {metadata['num_images']:,} distinct images"
     lines = [size, *source.notes, *metadata["notes"]]
     if examples.is_partial:
         lines.append(f"only the start is read, for the first {len(examples):,} examples")
@@ -241,6 +251,11 @@ class DataMix:
     # streamed or read in part, a space and JSON follow: the `limits` with which `load_mix` gives it again.
     fingerprint: str
     limits: dict[str, int]  # the number of examples read, for each source that may have more
+
+    @property
+    def has_images(self) -> bool:
+        """Whether any training or held-out example that has been read has an image."""
+        return any(examples.has_images for examples in (*self.sources.values(), *self.sets.values()))
 
 
 def load_mix(

@@ -5,7 +5,7 @@ from os.path import commonprefix
 from typing import Any
 
 from padless.batch import Messages
-from padless.chat.messages import ROLES, Dialogue, UnusableRow, one_turn, to_messages
+from padless.chat.messages import ROLES, Dialogue, MarkFn, UnusableRow, one_turn, to_messages
 from padless.data.rows import Row
 from padless.errors import UserError
 
@@ -15,11 +15,11 @@ _HH_SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")
 _HH_ASSISTANT = "\n\nAssistant:"
 
 
-def read_sides(row: Row, keys: list[str]) -> list[Messages]:
+def read_sides(row: Row, keys: list[str], mark: MarkFn) -> list[Messages]:
     """Return the chosen and the rejected column as messages: both are replies, or both whole dialogues."""
     if any(row[key] is None for key in keys):
         raise UnusableRow("with no reply")
-    sides = [to_messages(row[key], "assistant", key) for key in keys]
+    sides = [to_messages(row[key], "assistant", key, mark) for key in keys]
     if not all(sides):
         raise UnusableRow("with no reply")
     if len({side[0]["role"] == "assistant" for side in sides}) > 1:

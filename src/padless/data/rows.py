@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
@@ -14,6 +14,8 @@ MAX_ROW_CHARACTERS = 8_000_000
 MAX_COLUMNS = 1_000
 TOO_LARGE = f"The row is over the limit of {MAX_ROW_CHARACTERS:,} characters."
 JSON_DECODER = json.JSONDecoder(parse_float=VerbatimFloat)
+
+_HERE = Path()
 
 Row = dict[str, Any]
 RowNumber = Any  # a number from 1, or text that starts with one, such as "3 of b.jsonl"
@@ -43,6 +45,11 @@ class RowSource:
     unit: str = "line"  # what the row numbers count
     files: tuple[Path, ...] = ()  # the local files that hold the rows
     notes: tuple[str, ...] = ()  # for the run's summary
+    folders: dict[str, Path] = field(default_factory=dict)  # of each data file, by its name in row numbers
+
+    def find_folder(self, number: RowNumber) -> Path:
+        """Return the folder that a row's relative paths start from: its file's, or the working folder."""
+        return self.folders.get(number.partition(" of ")[2] if isinstance(number, str) else "", _HERE)
 
     def read(self, on_progress: FractionCallback = lambda fraction: None) -> NumberedRows:
         return self.reader(on_progress)

@@ -4,7 +4,7 @@ import io
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from itertools import chain, cycle
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,8 +20,10 @@ from padless.data.dialogues import DialogueReader
 from padless.data.documents import TextBlock, TextCutter, read_blocks
 from padless.data.examples import ExampleWriter, Record, ReportFn
 from padless.data.generated import GeneratedRowReader, is_generated
+from padless.data.images import THREADS, RowImages
 from padless.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, NumberedRows, Row, RowError, RowNumber, RowSource
 from padless.errors import UserError
+from padless.images.table import ImageTableWriter
 
 CHUNK_CHARACTERS = 200_000  # the amount of text that is tokenised in one batch
 # A reward is called with these arguments, so a column with such a name gets the prefix `data_`.
@@ -48,6 +50,7 @@ class _RenderedRow(NamedTuple):
     splits: bool = False  # it is raw text that is cut into several examples if it is too long
     is_first: bool = True  # these two are false for the inner blocks of a long text
     is_last: bool = True
+    num_image_tokens: int = 0
 
 
 def _cut_into_blocks(row: _RenderedRow) -> Iterator[_RenderedRow]:
@@ -63,6 +66,11 @@ def share_lost(num_rows: int, dropped: Mapping[str, int]) -> float:
     return (sum(dropped.values()) - num_filtered) / max(num_rows - num_filtered, 1)
 
 
+def describe_image_settings(source: RowSource, data: DataConfig, chat: ChatTokenizer) -> list[Any]:
+    """Return what decides which images a dataset's rows stand for, and how many tokens each takes."""
+    return [chat.images.processor.digest, data.fetch_images, *map(str, source.folders.values())]
+
+
 class ExampleBuilder:
     """Tokenises one dataset into a folder of examples. Unusable and overlong rows are dropped and counted.
 
@@ -76,6 +84,7 @@ class ExampleBuilder:
         chat: ChatTokenizer,
         kind: Kind,
         max_length: int,
+        table: ImageTableWriter,
         scored: bool = False,
         limit: int | None = None,
     ) -> None:
@@ -85,7 +94,8 @@ class ExampleBuilder:
         self.scored = scored
         self.kind = kind
         self.max_length = max_length
-        self._reader = DialogueReader(data, kind, has_template=not chat.is_plain, scored=scored)
+        self._table, self._images = table, RowImages(data, chat.images, table)
+        self._reader = DialogueReader(data, kind, self._images, has_template=not chat.is_plain, scored=scored)
         self._records = RecordBuilder(self._reader.mapper)
         self._splitter = LossMaskSplitter(data, chat, kind, scored)
         self._generated = GeneratedRowReader(data, chat, self._splitter)
@@ -98,6 +108,10 @@ class ExampleBuilder:
 
     def run(self, source: RowSource, folder: Path, report: ReportFn) -> None:
         """Tokenise the dataset into `folder`, calling `report(fraction done, "N rows")` after each chunk."""
+        with closing(self._images):
+            self._run(source, folder, report)
+
+    def _run(self, source: RowSource, folder: Path, report: ReportFn) -> None:
         fraction_read, limit = 0.0, self.limit
 
         def on_progress(fraction: float) -> None:
@@ -107,7 +121,7 @@ class ExampleBuilder:
         writer = ExampleWriter(folder, self.scored or self.kind == "labelled", limit)
         is_partial = False
         try:
-            for chunk in self._render_chunks(source.read(on_progress)):
+            for chunk in self._render_chunks(source.read(on_progress), source):
                 self._write(chunk, writer)
                 writer.flush()
                 fraction = max(fraction_read, writer.num_examples / limit) if limit else fraction_read
@@ -116,6 +130,7 @@ class ExampleBuilder:
                 if limit and (writer.is_full or (loses_too_many and self._num_rows >= limit)):
                     is_partial = True
                     break
+            self._images.wait()
         except RowError as error:
             raise source.locate(error) from error
         if not self._num_rows:
@@ -125,8 +140,13 @@ class ExampleBuilder:
         notes = [*self._records.notes(self._num_rows), *self._reader.notes(), *self._splitter.notes()]
         if self._num_split:
             notes.append(f"texts split into examples of {self.max_length:,} tokens: {self._num_split:,}")
+        self._table.finish()
         writer.finish(
             rows=self._num_rows,
+            num_images=len(self._table),
+            image_settings=describe_image_settings(source, self.data, self.chat)
+            if len(self._table)
+            else None,
             is_corpus=self._num_documents == self._num_rows,
             kind=self.kind,
             is_partial=is_partial,
@@ -141,16 +161,20 @@ class ExampleBuilder:
         self._dropped[reason] += 1
         self._first_dropped.setdefault(reason, number)
 
-    def _render_chunks(self, rows: NumberedRows) -> Iterator[list[_RenderedRow]]:
+    def _render_chunks(self, rows: NumberedRows, source: RowSource) -> Iterator[list[_RenderedRow]]:
         """Apply the chat template to the rows, and yield them in chunks of about `CHUNK_CHARACTERS`."""
         chunk: list[_RenderedRow] = []
         num_chars, rendered = 0, None
         for number, row in rows:
+            self._images.wait(backlog=2 * THREADS)
+            self._images.start_row(number, source.find_folder(number))
             try:
                 if isinstance(row, TextBlock):
                     rendered = self._render_block(number, row, rendered)
                 else:
                     rendered = self._render(number, row)
+                if num_image_tokens := self._images.count_tokens(rendered.sequences):
+                    rendered = rendered._replace(num_image_tokens=num_image_tokens)
             except UnusableRow as reason:
                 self._drop(number, str(reason))
                 continue
@@ -167,7 +191,7 @@ class ExampleBuilder:
                 if max(sizes) > MAX_ROW_CHARACTERS:
                     raise RowError(number, TOO_LARGE)
                 chunk.append(part)
-                num_chars += sum(sizes)
+                num_chars += sum(sizes) + part.num_image_tokens
                 if num_chars > CHUNK_CHARACTERS:
                     yield chunk
                     chunk, num_chars = [], 0
@@ -177,7 +201,7 @@ class ExampleBuilder:
         self._num_rows += 1
         generated = row if self.kind == "replies" and not self.scored and is_generated(row) else None
         if generated:
-            dialogue, sequences = self._generated.read(row)
+            dialogue, sequences = self._generated.read(row, self._images.mark)
             record = self._records.build_generated(dialogue, row)
         else:
             dialogue = self._reader.read(row)
@@ -244,7 +268,14 @@ class ExampleBuilder:
             elif not all(spans[0] for spans in sequences):
                 self._drop(row.number, "with no prompt")
             else:
-                writer.add(sequences, length, row.record, row.dialogue, row.message_digest)
+                writer.add(
+                    sequences,
+                    length,
+                    row.record,
+                    row.dialogue,
+                    row.message_digest,
+                    bool(row.num_image_tokens),
+                )
 
     def _get_lead(self, row: _RenderedRow) -> str:
         """Return the text to put before each of the row's targets while it is tokenised."""

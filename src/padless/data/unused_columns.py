@@ -27,6 +27,7 @@ _MEDIA_WORD = re.compile(
     r"s?(?![a-z])",
     re.IGNORECASE,
 )
+_ONLY_IMAGES = "padless trains only on text and images"
 _FILE_COLUMN = "file_name"  # in the `imagefolder` and `audiofolder` layouts of `datasets`
 _MAX_PATH_LENGTH = 2048
 # A media file's extension at the end of a path or URL. A `']` may follow if the cell is a printed list.
@@ -102,8 +103,8 @@ class UnusedColumnChecker:
                     f"with {self._ignore(key)}."
                 )
 
-    def check_media(self, row: Row, columns: ColumnMap, dialogue: list[Messages]) -> None:
-        """Raise if the row is about an image, a sound or a video, which the model would never be shown."""
+    def check_media(self, row: Row, columns: ColumnMap, dialogue: list[Messages], has_images: bool) -> None:
+        """Raise if the row is about an image, a sound or a video that the model would not be shown."""
         mapper = self._mapper
         ignores_media = not mapper.ignored.isdisjoint(MEDIA_NAMES)
         for key, value in row.items():
@@ -115,18 +116,37 @@ class UnusedColumnChecker:
             if name in mapper.ignored:
                 ignores_media = ignores_media or _holds_media(value)
             elif _needs_media(name, value, dialogue, is_plain_text="text" in columns):
-                raise UserError(
-                    f"The column {key} holds images or other media, and padless trains on text alone. "
-                    f"To go on without showing it to the model, set {self._ignore(key)}."
-                )
+                medium = _name_medium(name, value)
+                # Beside a row's images, a column of paths such as `image_path` only says where they are from.
+                if not (
+                    medium == "images" and has_images and not _is_media_file(_get_cell_contents(value)[0])
+                ):
+                    raise UserError(
+                        f"The column {key} holds {medium}{self._advise_on(medium, key, columns)} To go on "
+                        f"without showing it to the model, set {self._ignore(key)}."
+                    )
         if ignores_media:
             return
         for messages in dialogue:
             if tag := _find_media_placeholder(messages):
+                medium = _name_medium(tag, None)
+                if medium == "images" and has_images:
+                    continue
+                problem = "but the row has no image" if medium == "images" else f"and {_ONLY_IMAGES}"
                 raise UserError(
-                    f"The prompt has the placeholder {tag}, and padless trains on text alone. "
+                    f"The prompt has the placeholder {tag}, {problem}. "
                     f"If the tag is meant as text, set {self.data.key('strict_columns')}=false."
                 )
+
+    def _advise_on(self, medium: str, key: str, columns: ColumnMap) -> str:
+        if medium != "images":
+            return f", and {_ONLY_IMAGES}."
+        if "text" in columns and self._mapper.kind != "prompts":
+            return (
+                f", which plain text cannot have. To train on {columns['text']} as the reply to an image, "
+                f"set {self.data.key('columns.completion')}={columns['text']}."
+            )
+        return f" that the model would not see. To show them, set {self.data.key('columns.images')}={key}."
 
     def _ignore(self, key: str) -> str:
         return format_ignore_override(self.data, key)
@@ -188,6 +208,24 @@ def _needs_media(name: str, value: Any, dialogue: list[Messages], is_plain_text:
         return True
     questions = (m["content"] for messages in dialogue for m in messages if m["role"] == "user")
     return " " not in path and any(map(_MEDIA_WORD.search, questions))  # as in "Describe this photo"
+
+
+def _name_medium(name: str, value: Any) -> str:
+    """Return whether a column or a tag that is known to stand for media has "audio", "video" or "images"."""
+    texts = [
+        name,
+        *(content[:12] if _is_media_file(content) else content for content in _get_cell_contents(value)),
+    ]
+    clues = " ".join(map(str, texts))
+    if re.search(r"\.(?:png|jpe?g|gif|webp)\b|WEBP", clues, re.IGNORECASE):
+        return "images"
+    if re.search(r"video|\.(?:mp4|avi|mov|mkv|webm)\b|AVI ", clues, re.IGNORECASE):
+        return "video"
+    return (
+        "audio"
+        if re.search(r"audio|\.(?:wav|mp3|flac|ogg|m4a)\b|b'(?:RIFF|fLaC|OggS|ID3)", clues, re.IGNORECASE)
+        else "images"
+    )
 
 
 def _find_media_placeholder(messages: Messages) -> str | None:

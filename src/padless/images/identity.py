@@ -23,6 +23,9 @@ MAX_IMAGE_TOKENS = 2**INDEX_BITS
 # A marker's delimiters are noncharacters, which Unicode reserves for a program's internal use.
 MARKER_START, MARKER_END = "\ufdd0", "\ufdd1"
 MARKER = re.compile(f"{MARKER_START}([0-9a-f]{{12}}){MARKER_END}")
+SLOT = (
+    MARKER_START + MARKER_END
+)  # the place of an image that is still to be taken from the row's image column
 
 
 def digest_image(data: bytes) -> bytes:
@@ -40,6 +43,11 @@ def marker(key: int) -> str:
     return f"{MARKER_START}{key:012x}{MARKER_END}"
 
 
+def is_marked(text: str) -> bool:
+    """Return whether a text holds an image."""
+    return MARKER_START in text and MARKER.search(text) is not None
+
+
 def marked_keys(text: str) -> list[int]:
     """Return the key of each image in a text, in order."""
     return [int(key, 16) for key in MARKER.findall(text)]
@@ -47,7 +55,12 @@ def marked_keys(text: str) -> list[int]:
 
 def image_token_ids(key: int, count: int) -> Tokens:
     """Return the `count` ids that replace an image's placeholder tokens."""
-    return ~(key << INDEX_BITS | np.arange(count, dtype=np.int64))
+    return join_image_ids(key, np.arange(count, dtype=np.int64))
+
+
+def join_image_ids(keys: Tokens | int, indices: Tokens) -> Tokens:
+    """Return the ids of image tokens, given each one's image key and its index among that image's tokens."""
+    return ~(keys * MAX_IMAGE_TOKENS + indices)
 
 
 def split_image_ids(ids: Tokens) -> tuple[Tokens, Tokens]:

@@ -1,7 +1,9 @@
 """The model's own processor, which decides how many tokens an image takes and prepares its pixels."""
 
 import copy
-from functools import lru_cache
+import hashlib
+import json
+from functools import cached_property, lru_cache
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -11,6 +13,13 @@ from padless.config import ModelConfig
 from padless.errors import UserError, first_line
 from padless.images.identity import MAX_IMAGE_TOKENS
 from padless.model.patches import import_pixtral_processor
+
+_FIXED_SETTINGS = {"return_tensors", "data_format", "input_data_format", "device", "return_row_col_info"}
+_SIZE_LIMITS = ("min_pixels", "max_pixels")  # Qwen's, which its image processor turns into a `size`
+
+
+class TextOnlyModel(UserError):
+    """Raised when a model without a vision tower is given an image."""
 
 
 class ImageShape(NamedTuple):
@@ -27,20 +36,41 @@ class ImageProcessor:
     Attributes:
         tag: The text that the chat template writes for an image, such as `<image>`.
         placeholder_id: The token id that transformers gives every token of an image.
+        kwargs: `data.image_kwargs`, which the processor's `image_processor` has been given.
     """
 
-    def __init__(self, processor: Any, placeholder_id: int) -> None:
-        self.processor, self.placeholder_id = processor, placeholder_id
+    def __init__(self, processor: Any, placeholder_id: int, kwargs: dict[str, Any] | None = None) -> None:
+        self.processor, self.placeholder_id, self.kwargs = processor, placeholder_id, kwargs or {}
+        # A processor has defaults of its own, as Gemma 3's `do_pan_and_scan`, which only arguments override.
+        self._arguments = {name: value for name, value in self.kwargs.items() if name not in _SIZE_LIMITS}
         self.tag: str = processor.image_token
         self.shape = lru_cache(maxsize=4096)(self._measure)
 
     def pixel_inputs(self, image: Image.Image) -> dict[str, Any]:
         """Return the tensors that the processor makes of an image, such as `pixel_values`."""
-        return dict(self.processor(text=[self.tag], images=[[image]], return_tensors="pt"))
+        return dict(self._process(image, return_tensors="pt"))
+
+    @cached_property
+    def digest(self) -> str:
+        """A hash of the settings that decide how many tokens an image takes."""
+        settings = [self.processor.to_dict(), self.processor.image_processor.to_dict(), self.kwargs]
+        return hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode()).hexdigest()
+
+    def _process(self, image: Image.Image, **options: Any) -> Any:
+        try:
+            return self.processor(
+                text=[self.tag], images=[[image]], images_kwargs=copy.deepcopy(self._arguments), **options
+            )
+        except Exception as error:  # each processor checks its settings and its images in its own way
+            hint = " Check data.image_kwargs." if self.kwargs else ""
+            raise UserError(
+                f"The model's processor fails on an image of {image.width} x {image.height} pixels: "
+                f"{first_line(error).rstrip('.')}.{hint}"
+            ) from error
 
     def _measure(self, size: tuple[int, int]) -> ImageShape:
         """Return the `ImageShape` of an image with this width and height. Call it as `shape`."""
-        inputs = self.processor(text=[self.tag], images=[[Image.new("RGB", size)]], add_special_tokens=False)
+        inputs = self._process(Image.new("RGB", size), add_special_tokens=False)
         ids = list(map(int, inputs["input_ids"][0]))
         if (num_tokens := ids.count(self.placeholder_id)) > MAX_IMAGE_TOKENS:
             raise UserError(f"The image takes {num_tokens:,} tokens, and the limit is {MAX_IMAGE_TOKENS:,}.")
@@ -49,8 +79,8 @@ class ImageProcessor:
         return ImageShape(text, num_tokens, grid)
 
 
-def load_image_processor(model: ModelConfig, tokenizer: Any) -> ImageProcessor:
-    """Load the processor of a vision-language model, or raise if the model has none."""
+def load_image_processor(model: ModelConfig, tokenizer: Any, kwargs: dict[str, Any]) -> ImageProcessor:
+    """Load a vision-language model's processor with `data.image_kwargs`, or raise if the model has none."""
     import transformers
 
     name, options = model.name_or_path, {"revision": model.revision}
@@ -58,17 +88,35 @@ def load_image_processor(model: ModelConfig, tokenizer: Any) -> ImageProcessor:
         name, trust_remote_code=model.trust_remote_code, **options
     )
     if not getattr(config, "vision_config", None):
-        raise UserError(f"{name} is a text-only model, so it cannot be shown images.")
+        raise TextOnlyModel(f"{name} is a text-only model, so it cannot be shown images.")
     try:
         processor_class = _without_video_and_audio(_find_processor_class(config.model_type))
         settings, _ = processor_class.get_processor_dict(name, **options)
         parts = dict.fromkeys(processor_class.get_attributes()) | {
             "tokenizer": copy.deepcopy(tokenizer),  # some processors add tokens to it
-            "image_processor": transformers.AutoImageProcessor.from_pretrained(name, **options),
+            "image_processor": _configure(
+                transformers.AutoImageProcessor.from_pretrained(name, **options), kwargs
+            ),
         }
-        return ImageProcessor(processor_class.from_dict(settings | parts), config.image_token_id)
+        return ImageProcessor(processor_class.from_dict(settings | parts), config.image_token_id, kwargs)
+    except UserError:
+        raise
     except Exception as error:  # the Hub client, the parsers and the processors raise different types
         raise UserError(f"Cannot load the image processor of {name}: {first_line(error)}") from error
+
+
+def _configure(image_processor: Any, kwargs: dict[str, Any]) -> Any:
+    """Return the image processor with other settings. transformers would ignore an unknown one."""
+    known = image_processor.valid_kwargs.__annotations__.keys() - _FIXED_SETTINGS
+    if unknown := sorted(kwargs.keys() - known):
+        raise UserError(
+            f"data.image_kwargs has {unknown[0]}, but the model's image processor takes only: "
+            f"{', '.join(sorted(known))}."
+        )
+    if not kwargs:
+        return image_processor
+    settings = {name: value for name, value in image_processor.to_dict().items() if name not in _SIZE_LIMITS}
+    return type(image_processor).from_dict(settings | copy.deepcopy(kwargs))
 
 
 def _find_processor_class(model_type: str) -> Any:

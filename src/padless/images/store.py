@@ -1,50 +1,104 @@
 """`ImageStore`, which finds an image's file from its key. It never holds pixels."""
 
+import base64
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
 
 from PIL import Image
 
 from padless.errors import UserError
-from padless.images.decode import decode_image
+from padless.images.decode import check_image, decode_image, find_media_type, measure_image, read_image_file
 from padless.images.identity import digest_image, image_key
-
-
-class StoredImage(NamedTuple):
-    """What is known of an image without decoding it."""
-
-    digest: bytes
-    size: tuple[int, int]  # width and height, after any EXIF rotation
-    file: Path | bytes  # the image's file, or that file's content
+from padless.images.table import KEY_COLLISION, ImageTable, ImageTableWriter, StoredImage
 
 
 class ImageStore:
-    """The images of a run, by key."""
+    """The images of a run, by key. It is safe to use from several threads.
+
+    The datasets' images are in tables on disk. Those that arrive during the run, as an environment's
+    screenshots do, are held in memory as files' bytes, from `add` until `release`.
+    """
 
     def __init__(self) -> None:
-        self._images: dict[int, StoredImage] = {}
+        self._tables: dict[Path, ImageTable] = {}
+        self._writer: ImageTableWriter | None = None
+        self._added: dict[int, tuple[StoredImage, bytes]] = {}
+        self._uses: Counter[int] = Counter()
+        self._lock = threading.Lock()
+
+    def attach(self, folder: Path, table: ImageTable) -> None:
+        """Make a tokenised dataset's images available."""
+        for other in self._tables.values():
+            table.check_apart_from(other)
+        self._tables = self._tables | {folder: table}  # another thread may be iterating over the old dict
+
+    @contextmanager
+    def writing(self, folder: Path) -> Iterator[ImageTableWriter]:
+        """Yield the writer of a dataset's table. Its images' sizes can be looked up while it is open."""
+        self._writer = writer = ImageTableWriter(folder)
+        try:
+            yield writer
+        finally:
+            self._writer = None
+            writer.close()
 
     def add(self, file: Path | bytes) -> int:
-        """Check that an image can be decoded, remember where it is, and return its key."""
-        data = file.read_bytes() if isinstance(file, Path) else file
+        """Check that an image can be decoded, keep it until `release`, and return its key."""
+        data = read_image_file(file) if isinstance(file, Path) else file  # the file may be overwritten later
         key = image_key(digest := digest_image(data))
-        if key not in self._images:
-            self._images[key] = StoredImage(digest, decode_image(data).size, file)
-        if self._images[key].digest != digest:
-            raise UserError("This image's hash collides with another's. Save it again, to change its bytes.")
+        if not (image := self._get(key)):
+            image = StoredImage(digest, measure_image(data))
+            check_image(data)
+        if image.digest != digest:
+            raise UserError(KEY_COLLISION)
+        with self._lock:
+            self._added.setdefault(key, (image, data))
+            self._uses[key] += 1
         return key
 
+    def release(self, key: int) -> None:
+        """Undo one `add`. An image is forgotten once all are undone, unless a dataset has it."""
+        with self._lock:
+            self._uses[key] -= 1
+            if self._uses[key] <= 0:
+                del self._uses[key]
+                self._added.pop(key, None)
+
+    def __contains__(self, key: int) -> bool:
+        return self._get(key) is not None
+
     def __getitem__(self, key: int) -> StoredImage:
-        return self._images[key]
+        if image := self._get(key):
+            return image
+        raise KeyError(key)
 
     def read(self, key: int) -> bytes:
         """Return the content of an image's file."""
-        digest, _, file = self[key]
-        data = file.read_bytes() if isinstance(file, Path) else file
-        if digest_image(data) != digest:
-            raise UserError(f"The image {file!s} has changed since the run read its data.")
-        return data
+        if added := self._added.get(key):
+            return added[1]
+        for table in self._tables.values():
+            if image := table.get(key):
+                file = table.file(key)
+                data = read_image_file(file) if isinstance(file, Path) else file
+                if isinstance(file, Path) and digest_image(data) != image.digest:
+                    raise UserError(f"The image {file} has changed since the run read its data.")
+                return data
+        raise KeyError(key)
 
     def open(self, key: int) -> Image.Image:
         """Return an image's RGB pixels."""
         return decode_image(self.read(key))
+
+    def data_url(self, key: int) -> str:
+        """Return an image's file as a data URL."""
+        data = self.read(key)
+        return f"data:{find_media_type(data)};base64,{base64.b64encode(data).decode()}"
+
+    def _get(self, key: int) -> StoredImage | None:
+        if added := self._added.get(key):
+            return added[0]
+        tables: list[ImageTable | ImageTableWriter] = [*filter(None, [self._writer]), *self._tables.values()]
+        return next(filter(None, (table.get(key) for table in tables)), None)
