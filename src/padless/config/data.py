@@ -156,7 +156,6 @@ class DataConfig(LocatedSection):
     )
     image_kwargs: dict[str, Any] = setting(
         {},
-        resume=Resume.BRANCH,
         help="Settings for the model's image processor, as in `+data.image_kwargs.do_image_splitting=false` "
         "or `+data.image_kwargs.max_pixels=262144`.",
     )

@@ -147,6 +147,9 @@ class ExampleWriter:
         sizes = metadata["sizes"] = {file.name: file.stat().st_size for file in self._folder.iterdir()}
         skipped = _NOT_IN_FINGERPRINT if sizes["image_keys"] else (*_NOT_IN_FINGERPRINT, "image_keys")
         metadata["digest"] = digest_files(self._folder / name for name in ARRAYS if name not in skipped)
+        if sizes["image_keys"]:  # the processor's settings change the pixels, even where the tokens stay
+            settings = json.dumps([metadata["digest"], metadata["image_kwargs"]], sort_keys=True)
+            metadata["digest"] = hashlib.sha256(settings.encode()).hexdigest()
         (self._folder / _METADATA_FILE).write_text(json.dumps(metadata))
 
 

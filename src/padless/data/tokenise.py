@@ -144,6 +144,7 @@ class ExampleBuilder:
         writer.finish(
             rows=self._num_rows,
             num_images=len(self._table),
+            image_kwargs=self.data.image_kwargs,
             image_settings=describe_image_settings(source, self.data, self.chat)
             if len(self._table)
             else None,

@@ -2,7 +2,7 @@
 
 import base64
 import threading
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -27,6 +27,7 @@ class ImageStore:
         self._writer: ImageTableWriter | None = None
         self._added: dict[int, tuple[StoredImage, bytes]] = {}
         self._uses: Counter[int] = Counter()
+        self._released: deque[int] = deque()  # keys that `_uses` does not reflect yet
         self._lock = threading.Lock()
 
     def attach(self, folder: Path, table: ImageTable) -> None:
@@ -45,27 +46,33 @@ class ImageStore:
             self._writer = None
             writer.close()
 
-    def add(self, file: Path | bytes) -> int:
-        """Check that an image can be decoded, keep it until `release`, and return its key."""
+    def add(self, file: Path | bytes, size: tuple[int, int] | None = None) -> int:
+        """Check that an image can be decoded, keep it until `release`, and return its key.
+
+        Give the `size` of an image that another rank has checked already.
+        """
         data = read_image_file(file) if isinstance(file, Path) else file  # the file may be overwritten later
         key = image_key(digest := digest_image(data))
         if not (image := self._get(key)):
-            image = StoredImage(digest, measure_image(data))
-            check_image(data)
+            image = StoredImage(digest, size or measure_image(data))
+            if not size:
+                check_image(data)
         if image.digest != digest:
             raise UserError(KEY_COLLISION)
         with self._lock:
             self._added.setdefault(key, (image, data))
             self._uses[key] += 1
+        self._forget_released()
         return key
 
     def release(self, key: int) -> None:
         """Undo one `add`. An image is forgotten once all are undone, unless a dataset has it."""
-        with self._lock:
-            self._uses[key] -= 1
-            if self._uses[key] <= 0:
-                del self._uses[key]
-                self._added.pop(key, None)
+        self._released.append(key)
+        self._forget_released()
+
+    def is_in_dataset(self, key: int) -> bool:
+        """Return whether every rank finds this image in a dataset, and so needs no `add`."""
+        return any(table.get(key) for table in self._tables.values())
 
     def __contains__(self, key: int) -> bool:
         return self._get(key) is not None
@@ -96,6 +103,18 @@ class ImageStore:
         """Return an image's file as a data URL."""
         data = self.read(key)
         return f"data:{find_media_type(data)};base64,{base64.b64encode(data).decode()}"
+
+    def _forget_released(self) -> None:
+        # Never wait for the lock: the garbage collector may call `release` in the thread that holds it.
+        while self._released and self._lock.acquire(blocking=False):
+            try:
+                while self._released:
+                    self._uses[key := self._released.popleft()] -= 1
+                    if self._uses[key] <= 0:
+                        del self._uses[key]
+                        self._added.pop(key, None)
+            finally:
+                self._lock.release()
 
     def _get(self, key: int) -> StoredImage | None:
         if added := self._added.get(key):
