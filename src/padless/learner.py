@@ -17,6 +17,7 @@ from torch import Tensor
 
 from padless.batch import Batch
 from padless.errors import Diverged, UserError
+from padless.images.identity import has_images, image_keys
 from padless.kernels.pass_runner import OutputFnFactory, run_passes
 from padless.layout.inputs import Layout, restore_rows
 from padless.layout.microbatch import SeqIds
@@ -249,6 +250,9 @@ class Learner:
         passes = by_rank[ranks.rank]
         if with_entropy and not model.has_entropy:
             raise UserError("with_entropy=True needs a language model, not a critic or a reward model.")
+        sequences = passes[0].microbatch.batch.sequences if passes else ()  # of all ranks
+        if self.image_features and any(has_images(sequence.tokens) for sequence in sequences):
+            self.image_features.fetch(_image_keys(passes))
 
         def until_stopped() -> Iterator[Pass]:
             for number, pass_ in enumerate(passes, 1):
@@ -309,6 +313,8 @@ class Learner:
             total = reduce(add, starmap(compute_loss, _split_by_term(terms, seq_ids, outputs)))
             (total * self.weights.loss_scale).backward()
             del outputs, total  # their graph would keep the cached prefixes that they read alive
+        if self.image_features:
+            self.image_features.backward()
         for prefix, term in terms.items():
             if not any(
                 compress(term.batch.sizes, (~term.skip).tolist())
@@ -369,6 +375,13 @@ class Learner:
 def _identity(prefix: str, term: LossTerm) -> Hashable:
     """Return what tells a loss from those already checked. A further tensor may switch a further term on."""
     return prefix, loss_identity(term.loss), frozenset(term.tensors), term.with_entropy
+
+
+def _image_keys(passes: list[Pass]) -> Iterator[int]:
+    """Yield the key of each image that a rank's microbatches have tokens of, in order."""
+    for microbatch, *_ in passes:
+        for part in microbatch.slices:
+            yield from image_keys(microbatch.batch.sequences[part.seq_id].tokens[part.new_start : part.stop])
 
 
 def _split_by_term(

@@ -38,7 +38,8 @@ class VisionCase:
     """A tiny model, `CONTENTS` and `REPLIES` as a batch, and the stock model's SFT loss on them."""
 
     def __init__(self, folder, family, **text_changes):
-        save_tiny_vision(folder, family, **text_changes)
+        if not (folder / "config.json").exists():  # in a launch, transformers would save on rank 0 alone
+            save_tiny_vision(folder, family, **text_changes)
         self.chat, self.stock, self.source = load_chat(folder), StockModel(folder), ModelConfig(str(folder))
         self.prompts = [tokenise(self.chat, content) for content in CONTENTS]
         self.batch = Batch.of([Sequence(np.array(p + r), len(p))] for p, r in zip(self.prompts, REPLIES))
@@ -67,14 +68,18 @@ class VisionCase:
         )
         return learner
 
-    def update(self, learner, layout, budget):
-        """Run one SFT update under `padding=layout`, and return it with its gradients."""
+    def plan_with(self, learner, layout, budget):
         config = self.stock.model.config
         three_axes = partial(three_axis_positions, self.chat.images)
         learner.layout = Layout(
             layout, three_axis_positions=three_axes if has_three_axis_positions(config) else None
         )
-        learner.planner = Planner(layout, budget, whole_images=bool(bidirectional_layers(config)))
+        limits = {"ranks": learner.weights.ranks.size, "whole_images": bool(bidirectional_layers(config))}
+        learner.planner = Planner(layout, budget, **limits)
+
+    def update(self, learner, layout, budget):
+        """Run one SFT update under `padding=layout`, and return it with its gradients."""
+        self.plan_with(learner, layout, budget)
         return gradients_of(learner, self.batch, sft_loss, weights=token_weights(self.batch.loss_mask))
 
     def assert_exact(self, learner, layout, budget):

@@ -10,7 +10,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,12 @@ import torch
 from torch import Tensor, nn
 
 from padless.checkpoints import config_edits
-from padless.checkpoints.export_adapter import AdaptedTowers, ExportedAdapter, merge_tower_adapters
+from padless.checkpoints.export_adapter import (
+    AdaptedTowers,
+    ExportedAdapter,
+    merge_tower_adapters,
+    trained_tower_modules,
+)
 from padless.checkpoints.model_files import ModelFiles, write_files
 from padless.config import LoraConfig, ModelConfig
 from padless.errors import UserError, first_line
@@ -45,7 +50,7 @@ from padless.model.lora.apply import add_lora
 from padless.model.lora.merge import AdapterChanges, merge_peft_model
 from padless.model.lora.nf4 import build_quantization_config, dequantize_model, nf4_layers, packed_tensors
 from padless.model.lora.token_rows import add_token_rows, merge_token_rows
-from padless.model.multimodal import TextPart
+from padless.model.multimodal import TRAINED_TOWER, TextPart, is_in_tower
 from padless.model.source import MERGED_ONTO_NF4, NF4_BASE, adapter_folder_for, adapter_stack
 from padless.model.stored_weights import StateDict, TensorInfo, WeightKeys, save_safetensors
 from padless.paths import write_folders_atomically
@@ -69,9 +74,16 @@ class Exporter:
     identity: ModelIdentity | None  # of that model. None for a checkpoint that did not record it
     lora: LoraConfig
     dtype: torch.dtype
+    tower: StateDict = field(default_factory=dict)  # a trained vision tower, by the weight files' names
 
     def export_policy(self, trained: StateDict, folder: Path) -> None:
         """Export a policy or a reward model. Under LoRA, a policy's adapter is written beside `folder`."""
+        if in_tower := {name for name in trained if name.startswith(TRAINED_TOWER)}:
+            exporter = replace(
+                self, tower={name.removeprefix(TRAINED_TOWER): trained[name] for name in in_tower}
+            )
+            exporter.export_policy({name: t for name, t in trained.items() if name not in in_tower}, folder)
+            return
         has_score = is_reward_model(trained)
         trained = {name.removeprefix("model."): tensor for name, tensor in trained.items()}
         if has_score:
@@ -131,7 +143,7 @@ class Exporter:
         towers = merge_tower_adapters(source)
         if text_part:
             adapter.add_multimodal_names(text_part)
-            adapter.add_full_modules(towers.tensors)
+        adapter.add_full_modules(towers.tensors | trained_tower_modules(source, self.tower))
         files = self._files_for_merged(model, towers)
         del towers  # it may hold a second copy of the whole model
 
@@ -198,8 +210,8 @@ class Exporter:
         """Put the trained tensors in place of the model's trainable parameters and its buffers."""
 
         def choose(name: str, old: nn.Parameter) -> Tensor:
-            is_frozen = not old.requires_grad or (self.source.freeze and name not in trained)
-            return old if is_frozen else trained[name]
+            is_absent = name not in trained and (self.source.freeze or is_in_tower(name))
+            return old if is_absent or not old.requires_grad else trained[name]
 
         replace_parameters(model, choose)
         buffers = {name: trained[name] for name, _ in model.named_buffers() if name in trained}
@@ -212,6 +224,13 @@ class Exporter:
         keys = WeightKeys(model, files.tensor_infos)
         metadata = MERGED_ONTO_NF4 if self.lora.rank and is_quantized(self._verified_source) else {}
         unloaded = _resize_unloaded_embeddings(files.unloaded, model, keys)
+        fp32_infos = fp32_tensor_infos(files.tensor_infos)
+        unloaded = unloaded | {
+            key: tensor.to(torch.float32 if files.tensor_infos[key] in fp32_infos else self.dtype)
+            for key, tensor in self.tower.items()
+        }
+        # A Gemma model has towers, even if the run kept them apart from it.
+        tensors = {name: tensor for name, tensor in tensors.items() if keys.stored_key(name) not in unloaded}
         _write_weights(folder, tensors, keys, self.dtype, unloaded, metadata)
 
 

@@ -14,19 +14,19 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from padless.config import ModelConfig
-from padless.errors import UserError
 from padless.model.blocks import has_experts
 from padless.model.loading import build_meta_model, load_config, load_with_towers
 from padless.model.lora.merge import (
     PREFIX,
     AdapterChanges,
     keys_for_peft,
-    load_adapter_tensors,
-    read_mergeable_adapter,
+    merge_into_towers,
+    read_tower_adapters,
 )
 from padless.model.multimodal import TextPart
 from padless.model.source import adapter_stack
 from padless.model.stored_weights import StateDict, save_safetensors
+from padless.model.vision.tower import load_tower
 
 
 @dataclass
@@ -126,10 +126,15 @@ class ExportedAdapter:
                 setattr(self.config, key, sorted({*names, *map(part.to_full_name, names)}))
 
     def add_full_modules(self, tensors: dict[str, Tensor]) -> None:
-        """Add these tensors, and put the modules that own them in `modules_to_save`."""
-        self.tensors |= tensors
-        names = {*(self.config.modules_to_save or ()), *(key.rpartition(".")[0] for key in tensors)}
-        self.config.modules_to_save = sorted(names) or None
+        """Add all tensors of some modules, which replace any adapters there, as `modules_to_save`."""
+        modules = _outermost({key.rpartition(".")[0] for key in tensors})
+        prefixes = tuple(f"{name}." for name in modules)
+        self.tensors = {key: t for key, t in self.tensors.items() if not key.startswith(prefixes)} | tensors
+        if layers := [name for name in self.layers if f"{name}.".startswith(prefixes)]:
+            self.config.target_modules = self.layers = sorted(set(self.layers) - set(layers))
+        self.config.modules_to_save = (
+            sorted(_outermost({*(self.config.modules_to_save or ()), *modules})) or None
+        )
 
     def save(self, folder: Path, base: ModelConfig) -> None:
         """Write the adapter's config and weights into `folder`, naming `base` as its base model."""
@@ -150,8 +155,12 @@ def _modules_to_save(merged: Any, changes: AdapterChanges, tied: bool) -> set[st
     # in full.
     if tied and (end_names & full_modules or (changes.rows and layers[0].weight is not layers[1].weight)):
         full_modules |= end_names
-    prefixes = tuple(f"{name}." for name in full_modules)
-    return {name for name in full_modules if not name.startswith(prefixes)}
+    return _outermost(full_modules)
+
+
+def _outermost(modules: set[str]) -> set[str]:
+    prefixes = tuple(f"{name}." for name in modules)
+    return {name for name in modules if not name.startswith(prefixes)}
 
 
 def _linear_shape(model: Any, name: str) -> tuple[int, int] | None:
@@ -171,59 +180,45 @@ class AdaptedTowers(NamedTuple):
     tensors: StateDict  # in fp32, all tensors of each tower module that changed
 
 
-def merge_tower_adapters(source: ModelConfig) -> AdaptedTowers:
+def merge_tower_adapters(source: ModelConfig, text_model: Any = None) -> AdaptedTowers:
     """Merge the vision and audio weights of any adapters that the run started from.
 
-    Training on text does not load those encoders ("towers"), so only the export needs this. The full
-    multimodal model is loaded only if an adapter has such weights.
+    The language model lacks those encoders ("towers"), so the export must merge them itself. The full
+    multimodal model is loaded only if an adapter has such weights. `text_model` is the language model on the
+    meta device, if it is at hand.
     """
     unchanged = AdaptedTowers(None, {})
     base, *adapters = adapter_stack(source)
     if not adapters:
         return unchanged
     base_config = load_config(base)
-    text_model = build_meta_model(base, base_config)
+    text_model = text_model or build_meta_model(base, base_config)
     if not (part := TextPart.find(text_model, base_config)):
         return unchanged
-    tower_adapters = []
-    for adapter in adapters:
-        config, tensors = read_mergeable_adapter(text_model, adapter)
-        if in_towers := _select_towers(tensors, part):
-            tower_adapters.append((adapter.name_or_path, config, in_towers))
-    if not tower_adapters:
+    if not (tower_adapters := read_tower_adapters(text_model, source, part.tower_prefixes)):
         return unchanged
 
     model = load_with_towers(base)
     before = copy.deepcopy(_select_towers(model.state_dict(), part))
     for name, config, tensors in tower_adapters:
-        model = _merge_into_towers(model, name, config, tensors)
+        model = merge_into_towers(model, name, config, tensors)
     after = _select_towers(model.state_dict(), part)
     changed = {name.rpartition(".")[0] for name, tensor in after.items() if not tensor.equal(before[name])}
     return AdaptedTowers(model, {name: t for name, t in after.items() if name.rpartition(".")[0] in changed})
 
 
-def _merge_into_towers(model: Any, adapter_name: str, config: Any, tensors: StateDict) -> Any:
-    """Merge an adapter's vision and audio `tensors` into the full multimodal model.
+def trained_tower_modules(source: ModelConfig, trained: StateDict) -> StateDict:
+    """Return all tensors of each tower module that has a trained one, by their names in the full model.
 
-    The adapter's text weights are not loaded, so the text layers do not change.
+    `trained` has the names of the weight files.
     """
-    import peft
-
-    # transformers 4 named the vision and audio encoders without the `model.` prefix, and peft does not add
-    # it.
-    tensors = {
-        key if hasattr(model, key.partition(".")[0]) else f"model.{key}": t for key, t in tensors.items()
-    }
-    saved = (name for name in config.modules_to_save or () if any(f"{name}." in key for key in tensors))
-    config.modules_to_save, config.trainable_token_indices = list(saved) or None, None
-    config.task_type = None
-    adapted = peft.PeftModel(model, config)
-    unexpected, _ = load_adapter_tensors(adapted, tensors)
-    if unexpected:
-        raise UserError(
-            f"The tensor {unexpected[0]} of the adapter {adapter_name} matches nothing in its base model."
-        )
-    return adapted.merge_and_unload()
+    if not trained:
+        return {}
+    tower = load_tower(source)
+    keys = tower.stored_keys
+    prefixes = tuple(f"{name.rpartition('.')[0]}." for name, key in keys.items() if key in trained)
+    tensors = tower.state_dict().items()
+    return {name: trained.get(keys[name], start) for name, start in tensors if name.startswith(prefixes)}
 
 
 def _select_towers(tensors: StateDict, part: TextPart) -> StateDict:

@@ -23,6 +23,7 @@ from padless.checkpoints.export_adapter import AdaptedTowers, merge_tower_adapte
 from padless.config import ModelConfig
 from padless.model.classifier import build_meta_classifier
 from padless.model.loading import build_meta_model, load_config
+from padless.model.multimodal import drop_kept_towers
 from padless.model.source import (
     ADAPTER_CONFIG,
     adapter_stack,
@@ -80,21 +81,25 @@ class ModelFiles:
     compute_dtype: torch.dtype = torch.float32
 
     @classmethod
-    def from_source(cls, source: ModelConfig, with_tensors: bool = True) -> "ModelFiles":
+    def from_source(
+        cls, source: ModelConfig, with_tensors: bool = True, keeps_towers: bool = True
+    ) -> "ModelFiles":
         """Read the config and tokenizer files of the model at `source`, without quantisation settings.
 
         With `with_tensors`, also read the tensors that training does not load, such as a vision encoder's.
+        Without `keeps_towers`, those include the towers that a Gemma model would load.
         """
         files = read_source_files(source)
         config_edits.set_quantization(files, None)
         with config_edits.edit_json(files, config_edits.CONFIG) as config:
             config.pop("transformers_weights", None)  # an export's weight files have the usual names
         model_files = cls(files, read_tensor_infos(adapter_stack(source)[0]), {})
-        keys = model_files._keys(source)
+        model = build_meta_model(source, load_config(source))
+        keys = WeightKeys(model if keeps_towers else drop_kept_towers(model), model_files.tensor_infos)
         keys.require_backbone(source.name_or_path)
         if not with_tensors:
             return model_files
-        return model_files.read_unloaded(source, merge_tower_adapters(source), keys)
+        return model_files.read_unloaded(source, merge_tower_adapters(source, model), keys)
 
     def read_unloaded(
         self, source: ModelConfig, towers: AdaptedTowers, keys: WeightKeys | None = None

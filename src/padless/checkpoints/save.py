@@ -47,6 +47,7 @@ from padless.learner import Learner
 from padless.logging.headline import RankingKey, ranking_key
 from padless.model.fsdp import unshard_tensor
 from padless.model.identity import ModelIdentity
+from padless.model.multimodal import has_towers
 from padless.model.parameters import frozen_adapters
 from padless.model.stored_weights import StateDict
 from padless.parallel.ranks import Ranks
@@ -366,7 +367,7 @@ class RunExporter:
         tokenizer = chat.tokenizer if model.can_generate() else chat.scoring_tokenizer()
         # A LoRA export reloads the starting model anyway, so it can read the tensors that training does not
         # load (such as a vision encoder's) at that time.
-        files = ModelFiles.from_source(source, with_tensors=not self._cfg.lora.rank)
+        files = ModelFiles.from_source(source, not self._cfg.lora.rank, keeps_towers=has_towers(model))
         return files.apply_run_changes(source, model, tokenizer, set(chat.stop_ids), self._policy.dtype)
 
 

@@ -53,6 +53,7 @@ LEGACY_VALUES: dict[str, Any] = {
     "model.quantize": None,
     "model.router_aux_loss_coef": 0.0,
     "model.save_precision": "fp32",
+    "model.train_vision": False,
     "reward.functions": [],
     "rollout.forfeit": False,
     "scheduler.warmup_ratio": 0.0,

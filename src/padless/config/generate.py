@@ -19,7 +19,7 @@ UNUSED_KEYS = (
     *("train.max_steps", "train.epochs", "train.count_resampled", "train.minibatches", "train.update_epochs"),
     *("train.max_grad_norm", "train.gradient_checkpointing", "train.max_steps_without_signal"),
     *("checkpoint.every", "checkpoint.keep", "checkpoint.best", "checkpoint.resume", "checkpoint.branch"),
-    *("checkpoint.accept_new_data", "model.freeze"),
+    *("checkpoint.accept_new_data", "model.freeze", "model.train_vision"),
 )
 _HINTS = {
     "lora": "To generate with an adapter, give its folder as model.name_or_path.",

@@ -39,6 +39,11 @@ class ModelConfig(LocatedSection):
         help="Globs of the names of parameters that are not trained, as in "
         "`'model.freeze=[*.embed_tokens.*,*.layers.0.*]'`.",
     )
+    train_vision: bool = setting(
+        False,
+        help="Train a vision-language model's vision tower and projector too, in full even under LoRA. By "
+        "default they are frozen.",
+    )
     save_precision: str = choice(
         "auto",
         "fp32",

@@ -78,6 +78,11 @@ def image_keys(tokens: Tokens) -> list[int]:
     return list(dict.fromkeys(keys[np.diff(keys, prepend=-1) != 0].tolist()))
 
 
+def count_images(tokens: Tokens) -> int:
+    """Return the number of images that begin in `tokens`. One that is shown twice counts twice."""
+    return int(np.count_nonzero(split_image_ids(tokens[tokens < 0])[1] == 0)) if has_images(tokens) else 0
+
+
 def image_runs(tokens: Tokens) -> list[range]:
     """Return each run of consecutive image tokens. An image has several if text separates its tiles."""
     edges = np.flatnonzero(np.diff(tokens < 0, prepend=False, append=False)).tolist()

@@ -6,6 +6,7 @@ to `update(..., skip=)`.
 
 from dataclasses import dataclass
 
+from padless.images.identity import count_images
 from padless.layout.microbatch import FORWARD_COST, count_new_tokens
 from padless.layout.plan import Plan
 from padless.layout.trie import PrefixTrie
@@ -30,6 +31,7 @@ class PaddingStats:
     computed_by_global: int = 0  # what `computed` would be under `padding=global`
     busiest_rank: float = 0.0  # the estimated work of the busiest rank, in tokens
     mean_rank: float = 0.0  # that of the average rank
+    images: int = 0  # the sum of the sequences' numbers of images
 
     @classmethod
     def from_plan(cls, plan: Plan, counts_routing: bool = False) -> "PaddingStats":
@@ -58,6 +60,7 @@ class PaddingStats:
             computed_by_global=_count_computed_by_global(plan),
             busiest_rank=max(loads),
             mean_rank=sum(loads) / len(loads),
+            images=sum(count_images(sequence.tokens) for sequence in plan.batch.sequences),
         )
 
     def __add__(self, other: "PaddingStats") -> "PaddingStats":

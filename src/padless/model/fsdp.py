@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
-from typing import Generic, TypeVar, cast
+from typing import TYPE_CHECKING, Generic, TypeVar, cast
 
 import torch
 from accelerate import FullyShardedDataParallelPlugin, ParallelismConfig
@@ -27,7 +27,7 @@ from torch.distributed.fsdp import (
     fully_shard,
     register_fsdp_forward_method,
 )
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, distribute_tensor
 
 from padless.kernels.cpu.linear import install_cpu_linear
 from padless.model.blocks import (
@@ -44,6 +44,9 @@ from padless.model.lora.dora import cache_dora_norms
 from padless.parallel.device import free_gpu_memory
 from padless.parallel.ranks import Ranks
 
+if TYPE_CHECKING:
+    from padless.model.vision.training import TrainedTower
+
 S = TypeVar("S", bound=Scorer)
 
 MERGED_EXPERTS_CPU_BYTES = 2**31  # on a GPU, the merged copies may take half of the free memory
@@ -59,6 +62,25 @@ class ParallelModel(ABC, Generic[S]):
         self.masters: dict[str, Tensor] = {}  # the trained parameters in fp32, by name
         self.loss_scale = 1  # a loss is multiplied by this, so that its gradient is summed over ranks
         self.refresh_count = 0  # an engine compares this to tell whether its copy of the weights is stale
+        self.tower: TrainedTower | None = None  # a vision tower whose weights are among the `masters`
+
+    @property
+    def modules(self) -> list[nn.Module]:
+        """The model, followed by any vision tower that is trained with it."""
+        return [self.module, self.tower.tower] if self.tower else [self.module]
+
+    def add_tower(self, tower: "TrainedTower") -> None:
+        """Train a vision tower along with the model. Call it before the optimizer is built."""
+        self.tower = tower
+        self.masters |= tower.masters
+
+    def place(self, tensor: Tensor) -> Tensor:
+        """Return a copy of a tensor that all ranks have, on the masters' device and sharded as they are."""
+        return tensor.to(self.ranks.device, copy=True)
+
+    def place_gradient(self, gradient: Tensor) -> Tensor:
+        """Turn this rank's gradient of a whole weight outside the module into a `grad` for its master."""
+        return gradient
 
     def before_backward(self, is_last: bool) -> None:
         """Prepare for a microbatch's backward pass. `is_last` marks the last before the optimizer step."""
@@ -72,6 +94,8 @@ class ParallelModel(ABC, Generic[S]):
     def refresh(self) -> None:
         """Make the model compute with the current master weights. Call this whenever they have changed."""
         self.refresh_count += 1
+        if self.tower:
+            self.tower.refresh()
 
     def release(self) -> None:
         """Free any weights that FSDP still has gathered, which an optimizer step would leave stale."""
@@ -141,9 +165,10 @@ class ReplicatedModel(ParallelModel[S]):
     @torch.no_grad()
     def refresh(self) -> None:
         super().refresh()
-        if self.dtype != torch.float32 and self.masters:
-            parameters = dict(self.module.named_parameters())
-            torch._foreach_copy_([parameters[name] for name in self.masters], [*self.masters.values()])
+        if self.dtype == torch.float32:
+            return
+        if trained := {name: p for name, p in self.module.named_parameters() if name in self.masters}:
+            torch._foreach_copy_([*trained.values()], [self.masters[name] for name in trained])
 
     @contextmanager
     def unsharded(self, into: Mapping[str, Tensor] | None = None) -> Iterator[S]:
@@ -200,6 +225,12 @@ class ShardedModel(ParallelModel[S]):
                 first = ranks.rank % self.shard_size * rows
                 parameter.to_local().copy_(loaded.pop(name)[first : first + rows])
         self.masters = {name: p for name, p in module.named_parameters() if p.requires_grad}
+
+    def place(self, tensor: Tensor) -> Tensor:
+        return place_like(next(self.module.parameters()), tensor).clone()  # a view would keep the whole
+
+    def place_gradient(self, gradient: Tensor) -> Tensor:
+        return self.place(self.ranks.sum(gradient).div_(self.loss_scale))
 
     def keep_gathered(self, stays_gathered: bool) -> None:
         """Set whether FSDP keeps the weights gathered from one microbatch to the next.
@@ -273,6 +304,13 @@ class ShardedModel(ParallelModel[S]):
 def local_shard(tensor: Tensor) -> Tensor:
     """Return this rank's shard of a `DTensor`, or a plain tensor as it is."""
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def place_like(like: Tensor, tensor: Tensor) -> Tensor:
+    """Return a tensor that all ranks have, on the device of `like` and sharded as it is."""
+    if isinstance(like, DTensor):
+        tensor = distribute_tensor(tensor, like.device_mesh, like.placements, src_data_rank=None)
+    return tensor.to(local_shard(like).device)
 
 
 def zeros_sharded_like(tensor: Tensor, columns: int) -> Tensor:

@@ -3,7 +3,9 @@
 The estimate sets the default of `microbatch.max_tokens`, and suggests what to change when a run does not fit.
 """
 
+from collections.abc import Iterable, Set
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
@@ -20,7 +22,10 @@ from padless.model.loading import build_meta_model, load_config
 from padless.model.lora.apply import adapted_parameters, add_lora
 from padless.model.lora.dora import dora_layers
 from padless.model.lora.nf4 import BYTES_PER_WEIGHT, layers_to_quantize, stored_nf4_config
+from padless.model.multimodal import drop_kept_towers
 from padless.model.parameters import freeze
+from padless.model.vision.features import GPU_BYTES
+from padless.model.vision.tower import build_meta_tower
 
 MAX_TOKEN_BUDGET = 32768  # at this size, a microbatch's fixed overhead is about 2% of its time
 TOKEN_BUDGET_STEP = 256
@@ -42,6 +47,9 @@ class ParameterCount(NamedTuple):
         return self.all - self.linear if quantized else self.all
 
 
+NO_PARAMETERS = ParameterCount(0, 0)
+
+
 class TeacherSize(NamedTuple):
     """The parameter counts of a distillation teacher.
 
@@ -53,14 +61,16 @@ class TeacherSize(NamedTuple):
     all: int
     root: int
     block: int
+    tower: int = 0  # the weights of its vision tower, in a run with images
 
     @classmethod
-    def from_source(cls, source: ModelConfig) -> "TeacherSize":
+    def from_source(cls, source: ModelConfig, has_images: bool = False) -> "TeacherSize":
         config = load_config(source)
-        model = build_meta_model(source, config)
+        model, tower = _build_meta_parts(source, config, has_images)
         counts = _count_parameters(model, _quantizable_weights(model, config))
         quantized = bool(source.quantize or stored_nf4_config(config))
-        return cls(counts[0].linear if quantized else 0, *(count.unquantized(quantized) for count in counts))
+        whole, root, block = (count.unquantized(quantized) for count in counts)
+        return cls(counts[0].linear if quantized else 0, whole, root, block, _count(tower.parameters()).all)
 
 
 @dataclass(frozen=True)
@@ -85,6 +95,7 @@ class MemoryEstimate:
     moving_references: int = (
         0  # those of them that follow the policy, and so have its trained weights in fp32
     )
+    tower: ParameterCount = NO_PARAMETERS  # the vision tower, in a run with images
     quantized: bool = False
     adapted_experts: int = 0  # the weights of one block's experts, if they have adapters
     dora_outputs: int = 0  # the summed widths of one block's DoRA layers, whose outputs are saved
@@ -96,19 +107,27 @@ class MemoryEstimate:
 
     @classmethod
     def from_config(
-        cls, cfg: RunConfig, model_config: Any, dtype: torch.dtype, ranks: int, generates: bool
+        cls,
+        cfg: RunConfig,
+        model_config: Any,
+        dtype: torch.dtype,
+        ranks: int,
+        generates: bool,
+        has_images: bool = False,
     ) -> "MemoryEstimate":
         """Build the estimate from a copy of the model on the meta device. `ranks` is the world size.
 
         It assumes AdamW, and the critic or reference that the config's `loss` names.
         """
-        model = build_meta_model(cfg.model, model_config).requires_grad_(not cfg.eval_only)
+        model, tower = _build_meta_parts(cfg.model, model_config, has_images)
+        model.requires_grad_(not cfg.eval_only)
+        tower.requires_grad_(cfg.model.train_vision and not cfg.eval_only)
         linear = _quantizable_weights(model, model_config)
         quantized = bool(cfg.model.quantize or stored_nf4_config(model_config))
         if cfg.lora.rank:
             add_lora(model, cfg.lora, cfg.seed)
-        freeze(model, cfg.model.freeze)
-        teachers = tuple(map(TeacherSize.from_source, cfg.teachers.values()))
+        freeze([model, tower], cfg.model.freeze)
+        teachers = tuple(TeacherSize.from_source(source, has_images) for source in cfg.teachers.values())
         text, counts = model_config.get_text_config(), _count_parameters(model, linear)
         experts = [sum(map(torch.numel, adapted_parameters(block))) for block in transformer_blocks(model)]
         options: dict[str, Any] = {"quantized": quantized, "adapted_experts": max(experts, default=0)}
@@ -117,6 +136,7 @@ class MemoryEstimate:
         others = () if cfg.eval_only else getattr(getattr(cfg, "loss", None), "models", ())
         options["optimizer_bytes"] = (ADAMW_BYTES,) * (2 if "critic" in others else 1)
         options["references"] = int("reference" in others)
+        options["tower"] = _count(tower.parameters())
         return cls(cfg, text, *counts, dtype, ranks, generates, teachers, **options)
 
     @property
@@ -133,6 +153,7 @@ class MemoryEstimate:
         A critic adds nothing here, because it and the policy are not updated at the same time.
         """
         gradients = self._per_rank(4 * self.model.trained)
+        gradients += (4 + self.dtype.itemsize) * self.tower.trained  # whole: their sum, and one image's
         if not self._sharded:
             return gradients + self.teacher_bytes
         # FSDP has the root module and one block gathered at a time. Each counts twice, because of its
@@ -149,6 +170,13 @@ class MemoryEstimate:
             return 0
         gathered = 2 * max(teacher.root + teacher.block for teacher in self.teachers) if self._sharded else 0
         return (gathered + CHUNK_LOGITS["cuda"]) * self.dtype.itemsize + 16 * BLOCK_LOGITS["cuda"]
+
+    @property
+    def feature_bytes(self) -> int:
+        """The most bytes of images' features that the vision towers keep, with their fp32 gradients."""
+        towers = self._num_towers + sum(bool(teacher.tower) for teacher in self.teachers)
+        gradients = 4 // self.dtype.itemsize if self.tower.trained else 0
+        return (towers + gradients) * GPU_BYTES
 
     def activation_bytes(self, tokens: int) -> int:
         """Return the peak activation memory of a forward and backward pass over `tokens` tokens."""
@@ -195,7 +223,7 @@ class MemoryEstimate:
 
     def token_budget(self, memory: int) -> int:
         """Return the largest `microbatch.max_tokens` that is estimated to fit in `memory` bytes."""
-        room = USABLE * memory - self._resident_bytes - self.update_bytes
+        room = USABLE * memory - self._resident_bytes - self.update_bytes - self.feature_bytes
 
         def fits(tokens: int) -> bool:
             # The estimate for cached prefixes is a worst case, so it counts for at most half of the free
@@ -295,13 +323,40 @@ class MemoryEstimate:
         packed = sum(teacher.packed for teacher in self.teachers)
         if self.quantized:
             packed += copies * self.model.linear
-        return sharded + int(BYTES_PER_WEIGHT * packed)  # NF4 is neither sharded nor offloaded
+        return sharded + self._tower_bytes + int(BYTES_PER_WEIGHT * packed)  # NF4 is whole on each GPU
+
+    @property
+    def _num_towers(self) -> int:
+        """The copies of the policy's vision tower. While it is frozen, one serves all models."""
+        if not self.tower.trained:
+            return int(bool(self.tower.all))
+        needs_starting_tower = self.references or len(self.optimizer_bytes) > 1
+        return 1 + bool(needs_starting_tower) + self.moving_references
+
+    @property
+    def _tower_bytes(self) -> int:
+        """The bytes of the vision towers, which are whole on each GPU, and of a trained one's fp32 state."""
+        weights = self._num_towers * self.tower.all + sum(teacher.tower for teacher in self.teachers)
+        per_trained = 4 * (1 + self.moving_references) + sum(self.optimizer_bytes[:1])
+        return weights * self.dtype.itemsize + self._per_rank(int(per_trained * self.tower.trained))
 
     def _per_rank(self, size: int) -> int:
         """Return one GPU's share of `size` bytes that FSDP may shard or offload."""
         if not self._sharded:
             return size
         return 0 if self.cfg.distributed.cpu_offload else size // self._shard_size
+
+
+def _build_meta_parts(source: ModelConfig, config: Any, has_images: bool) -> tuple[Any, nn.Module]:
+    """Build the language model and the vision tower on the meta device. Without images it is empty."""
+    model = build_meta_model(source, config)
+    return (drop_kept_towers(model), build_meta_tower(source)) if has_images else (model, nn.Module())
+
+
+def _count(parameters: Iterable[nn.Parameter], linear: Set[nn.Parameter] = frozenset()) -> ParameterCount:
+    distinct = set(parameters)
+    groups = distinct, {p for p in distinct if p.requires_grad}, distinct & linear
+    return ParameterCount(*(sum(p.numel() for p in group) for group in groups))
 
 
 def _quantizable_weights(model: nn.Module, config: Any) -> set[nn.Parameter]:
@@ -313,14 +368,10 @@ def _count_parameters(
     model: nn.Module, linear: set[nn.Parameter]
 ) -> tuple[ParameterCount, ParameterCount, ParameterCount]:
     """Count the parameters of the whole model, of its root (outside the blocks), and of its largest block."""
-
-    def count(parameters: set[nn.Parameter]) -> ParameterCount:
-        groups = parameters, {p for p in parameters if p.requires_grad}, parameters & linear
-        return ParameterCount(*(sum(p.numel() for p in group) for group in groups))
-
+    count = partial(_count, linear=linear)
     everything = set(model.parameters())
     by_block = [set(block.parameters()) for block in transformer_blocks(model)]
-    largest_block = max(map(count, by_block), default=ParameterCount(0, 0))
+    largest_block = max(map(count, by_block), default=NO_PARAMETERS)
     return count(everything), count(everything.difference(*by_block)), largest_block
 
 

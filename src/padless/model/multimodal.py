@@ -1,8 +1,9 @@
-"""Loads a multimodal checkpoint for training on text, dropping its towers where possible.
+"""Loads the language model of a multimodal checkpoint, dropping its towers where possible.
 
 A tower is a vision or audio encoder. For some families (Qwen3.5, Llama 4) transformers has a class that loads
 the text part alone, whose module names differ from the full model's. Others (Mistral 3, Qwen3-VL) load in
-full, and padless then drops their towers. Gemma models keep their towers in memory, but text never runs them.
+full, and padless then drops their towers. Gemma models keep their towers in a run on text, which never runs
+them. A run with images loads the vision tower apart from the language model (`model/vision/`).
 """
 
 import re
@@ -16,6 +17,7 @@ from torch import nn
 from padless.errors import UserError
 
 TOWERS = r"(.*\.)?((vision|audio)_tower|embed_(vision|audio)|multi_modal_projector)\..*"
+TRAINED_TOWER = "tower."  # starts the name of each master weight of a trained vision tower
 
 
 class DroppedTower(nn.Module):
@@ -55,6 +57,16 @@ def drop_towers(model: Any) -> Any:
     if backbone:
         drop_in(model, "")
     return model
+
+
+def drop_kept_towers(model: Any) -> Any:
+    """Drop the towers that a Gemma model keeps. A run with images loads its vision tower separately."""
+    return drop_towers(model) if has_towers(model) else model
+
+
+def has_towers(model: nn.Module) -> bool:
+    """Return whether a language model holds the weights of a vision or audio encoder, as Gemma's do."""
+    return any(is_in_tower(name) for name, _ in model.named_parameters())
 
 
 @dataclass(frozen=True)

@@ -14,34 +14,37 @@ from padless.model.multimodal import is_in_tower
 
 # A reward model's and a critic's heads are always trained, since the starting model may have none to export.
 HEADS = ("score.weight", "value_weight", "value_bias")
+Modules = nn.Module | list[nn.Module]  # a transformers model or a `Scorer` around one, and any vision tower
 
 
-def match_trainable(module: nn.Module, glob: str, with_heads: bool = True) -> set[nn.Parameter]:
+def match_trainable(module: Modules, glob: str, with_heads: bool = True) -> set[nn.Parameter]:
     """Return the trainable parameters whose name in the transformers model matches `glob`.
 
-    `module` is a transformers model or a `Scorer` around one. A tied parameter matches by any of its names.
+    A tied parameter matches by any of its names.
     """
     named = _trainable_names(module, with_heads)
     return {parameter for name, parameter in named.items() if fnmatchcase(name, glob)}
 
 
-def freeze(module: nn.Module, globs: Iterable[str]) -> None:
+def freeze(module: Modules, globs: Iterable[str]) -> None:
     """Stop training the parameters that match any of the globs. Call it before the model is sharded."""
     for glob in globs:
         for parameter in match_trainable(module, glob, with_heads=False):
             parameter.requires_grad_(False)
 
 
-def freeze_and_check(module: nn.Module, cfg: RunConfig) -> None:
+def freeze_and_check(module: Modules, cfg: RunConfig) -> None:
     """Apply `model.freeze`, and raise if one of its globs or of `optimizer.lr_scales` has no effect."""
     require_matches(module, "model.freeze", cfg.model.freeze, with_heads=False)
     freeze(module, cfg.model.freeze)
     if not _trainable_names(module):
         raise UserError("model.freeze matches every trainable parameter, so there is nothing to train.")
+    if isinstance(module, list) and not all(map(_trainable_names, module[1:])):
+        raise UserError("model.freeze matches the whole vision tower. Leave out model.train_vision.")
     require_matches(module, "optimizer.lr_scales", cfg.optimizer.lr_scales)
 
 
-def require_matches(module: nn.Module, key: str, globs: Iterable[str], with_heads: bool = True) -> None:
+def require_matches(module: Modules, key: str, globs: Iterable[str], with_heads: bool = True) -> None:
     """Raise if a glob of the config key `key` matches no trainable parameter."""
     for glob in globs:
         if not match_trainable(module, glob, with_heads):
@@ -80,8 +83,10 @@ def hidden_matrices(module: nn.Module) -> set[nn.Parameter]:
     return matrices
 
 
-def _trainable_names(module: nn.Module, with_heads: bool = True) -> dict[str, nn.Parameter]:
-    """Return the trainable parameters by their names in the transformers language model."""
+def _trainable_names(module: Modules, with_heads: bool = True) -> dict[str, nn.Parameter]:
+    """Return the trainable parameters by their names in the transformers model."""
+    if isinstance(module, list):
+        return {name: p for part in module for name, p in _trainable_names(part, with_heads).items()}
     model: Any = module.model if isinstance(module, Scorer) else module
     prefix = model.base_model_prefix if isinstance(module, Critic) else ""  # it wraps the bare backbone
     named = [*model.named_parameters(prefix, remove_duplicate=False), *module.named_parameters(recurse=False)]

@@ -182,6 +182,10 @@ class WeightKeys:
         """
         return name if name in self._conversions else self._keys[name][0]
 
+    def stored_key(self, name: str) -> str | None:
+        """Return a tensor's name in the weight files, or None unless they hold it just as it is loaded."""
+        return self._keys[name][0] if name in self._keys and name not in self._conversions else None
+
     def stored_info(self, name: str) -> TensorInfo | None:
         """Return a tensor's shard, shape and dtype in the weight files, or None if they lack it."""
         return self.tensor_infos[self._keys[name][0]] if name in self._keys else None

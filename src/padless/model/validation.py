@@ -33,6 +33,8 @@ def validate_model_settings(cfg: RunConfig, model_config: Any) -> None:
     name, stored_in_nf4 = cfg.model.name_or_path, stored_nf4_config(model_config)
     if reason := why_not_trainable(model_config):
         raise UserError(f"padless cannot train {name}, a {model_config.model_type} model: {reason}.")
+    if cfg.model.train_vision and not getattr(model_config, "vision_config", None):
+        raise UserError(f"model.train_vision=true needs a vision-language model, and {name} is text-only.")
     if (stored_in_nf4 or cfg.model.quantize) and not (cfg.lora.rank or cfg.eval_only):
         cause = f"{name} has its" if stored_in_nf4 else "model.quantize=nf4 holds the"
         raise UserError(

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor
 from torch.utils._pytree import keystr, tree_flatten_with_path
 
 from padless.errors import UserError
-from padless.model.fsdp import local_shard, unshard_tensor
+from padless.model.fsdp import local_shard, place_like, unshard_tensor
 
 TRIAL_SHAPES = {1: (97,), 2: (67, 96), 3: (5, 32, 48)}  # by number of dimensions. Their shards are uneven
 TRIAL_LR = 0.01
@@ -117,7 +117,7 @@ class Trial:
         generator, tensors = torch.Generator().manual_seed(seed), []
         for number, shape in enumerate(self.shapes, 1):
             scale = number**2 * torch.logspace(-3, -1, shape[0]).view(-1, *[1] * (len(shape) - 1))
-            tensors.append(_place_like(self.like, scale * torch.randn(shape, generator=generator)))
+            tensors.append(place_like(self.like, scale * torch.randn(shape, generator=generator)))
         return tensors
 
 
@@ -142,7 +142,7 @@ class Checks:
         for name, tensor in trial.tensors().items():
             if any(placement.is_partial() for placement in getattr(tensor, "placements", ())):
                 raise ValueError("a checkpoint cannot hold its partial sums")
-            tensor.copy_(_place_like(tensor, self._halfway[name]))
+            tensor.copy_(place_like(tensor, self._halfway[name]))
         self._require_close(trial.run(range(3, 5)), self._end)
 
     def runs_on_shards(self, like: DTensor) -> None:
@@ -161,12 +161,6 @@ class Checks:
             error, change = (actual - wanted).norm(), (wanted - self._start.get(name, 0)).norm()
             if not error <= TOLERANCE * change + 1e-6 * wanted.norm():
                 raise ValueError("its result changes")
-
-
-def _place_like(like: Tensor, tensor: Tensor) -> Tensor:
-    if isinstance(like, DTensor):
-        tensor = distribute_tensor(tensor, like.device_mesh, like.placements, src_data_rank=None)
-    return tensor.to(local_shard(like).device)
 
 
 def _tensors_in(value: Any) -> dict[str, Tensor]:

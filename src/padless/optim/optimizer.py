@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 
 from padless.config import OptimizerConfig
 from padless.model.fsdp import ParallelModel, ShardedModel, local_shard
-from padless.model.multimodal import is_in_tower
+from padless.model.multimodal import TRAINED_TOWER, is_in_tower
 from padless.model.parameters import hidden_matrices, match_trainable
 from padless.optim.adamw import AdamW8bit, FusedAdamW
 from padless.optim.muon import Muon
@@ -21,7 +22,7 @@ Record = dict[str, Any]  # the part of an optimizer's state that a checkpoint st
 class Optimizer:
     """The optimizer of a model's master weights. An update calls `reduce_gradients`, `gradient_norm`, `step`.
 
-    Weight decay applies to matrices only, and not to those of a vision or audio tower.
+    Weight decay applies to matrices only, and not to those of a vision or audio tower that never runs.
 
     Attributes:
         lr: The current learning rate, before `optimizer.lr_scales`. The training loop sets it for each step.
@@ -37,16 +38,18 @@ class Optimizer:
         self._names = {master: name for name, master in weights.masters.items()}
         self._lr_scales = dict.fromkeys(weights.masters, 1.0)
         names = {parameter: name for name, parameter in weights.module.named_parameters()}
+        if weights.tower:
+            names |= {parameter: name for name, parameter in weights.tower.parameters.items()}
         for glob, scale in cfg.lr_scales.items():
-            for parameter in match_trainable(weights.module, glob):
+            for parameter in match_trainable(weights.modules, glob):
                 self._lr_scales[names[parameter]] *= scale
         self.parts: list[Any] = self._build_parts()
 
     @staticmethod
     def bytes_per_weight(cfg: OptimizerConfig, model: nn.Module) -> float:
         """Return the mean bytes of optimizer state for each trained weight of a model on the meta device."""
-        parameters = dict(model.named_parameters())
-        assigned = [(cls, parameters[n]) for cls, names in _assign(cfg, model).items() for n in names]
+        trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+        assigned = [(cls, trained[n]) for cls, names in _assign(cfg, model, trained).items() for n in names]
         state_bytes = sum(t.nbytes for cls, p in assigned for t in cls.new_state(p).values() if t.ndim)
         return float(state_bytes / max(1, sum(parameter.numel() for _, parameter in assigned)))
 
@@ -132,7 +135,7 @@ class Optimizer:
 
     def _build_parts(self) -> list[Any]:
         cfg, parts = self.cfg, list[Any]()
-        for cls, names in _assign(cfg, self.weights.module).items():
+        for cls, names in _assign(cfg, self.weights.module, self.weights.masters).items():
             if cls is Muon:
                 parts.append(Muon(self._groups(names), self.weights.ranks, **cfg.muon_options))
             else:
@@ -144,7 +147,8 @@ class Optimizer:
         groups = defaultdict[tuple[float, bool], list[Tensor]](list)
         for name in names:
             master = self.weights.masters[name]
-            groups[self._lr_scales[name], master.ndim > 1 and not is_in_tower(name)].append(master)
+            is_idle = is_in_tower(name) and not name.startswith(TRAINED_TOWER)
+            groups[self._lr_scales[name], master.ndim > 1 and not is_idle].append(master)
         lr, decay = self.cfg.lr, self.cfg.weight_decay
         return [
             {"params": masters, "lr": lr * scale, LR_SCALE: scale, "weight_decay": decay * decays}
@@ -165,12 +169,15 @@ class Optimizer:
         ]
 
 
-def _assign(cfg: OptimizerConfig, module: nn.Module) -> dict[Any, list[str]]:
-    """Return the names of the trained parameters that each torch optimizer class updates."""
-    for_muon = hidden_matrices(module) if cfg.name == "muon" else set()
+def _assign(cfg: OptimizerConfig, module: nn.Module, trained: Mapping[str, Tensor]) -> dict[Any, list[str]]:
+    """Return the names of the `trained` weights that each torch optimizer class updates.
+
+    Muon takes only matrices of the language model `module`, and so none of a vision tower's.
+    """
+    matrices = hidden_matrices(module) if cfg.name == "muon" else set()
+    for_muon = {name for name, parameter in module.named_parameters() if parameter in matrices}
     names = defaultdict[Any, list[str]](list)
-    for name, parameter in module.named_parameters():
-        if parameter.requires_grad:
-            in_8_bits = cfg.name == "adamw_8bit" and AdamW8bit.suits(parameter)
-            names[Muon if parameter in for_muon else AdamW8bit if in_8_bits else FusedAdamW].append(name)
+    for name, weight in trained.items():
+        in_8_bits = cfg.name == "adamw_8bit" and AdamW8bit.suits(weight)
+        names[Muon if name in for_muon else AdamW8bit if in_8_bits else FusedAdamW].append(name)
     return names

@@ -101,6 +101,22 @@ class Ranks:
         dist.all_gather(rows, padded)
         return [row[:length].numpy() for row, length in zip(rows, lengths.tolist())]
 
+    def exchange(self, outgoing: list[dict[T, Tensor]]) -> list[dict[T, Tensor]]:
+        """Send each other rank the tensors at its index. Return those that each sent here, on the CPU."""
+        if self.size == 1:
+            return outgoing
+        described = self.gather([{key: (t.shape, t.dtype) for key, t in sent.items()} for sent in outgoing])
+        incoming = [
+            {key: torch.empty(shape, dtype=dtype) for key, (shape, dtype) in by_receiver[self.rank].items()}
+            for by_receiver in described
+        ]
+        sends = [(rank, t.cpu().contiguous()) for rank, sent in enumerate(outgoing) for t in sent.values()]
+        transfers = [dist.irecv(t, rank) for rank, received in enumerate(incoming) for t in received.values()]
+        transfers += [dist.isend(tensor, rank) for rank, tensor in sends]
+        for transfer in filter(None, transfers):
+            transfer.wait()
+        return incoming
+
     def share(self, items: list[T]) -> list[T]:
         """Return this rank's part of a list that all ranks have: every `size`-th item."""
         return items[self.rank :: self.size]

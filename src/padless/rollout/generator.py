@@ -26,6 +26,7 @@ from padless.engines.interface import (
 )
 from padless.envs.environments import EpisodeFailed
 from padless.errors import UserError
+from padless.images.identity import has_images, image_keys
 from padless.parallel.ranks import Ranks
 from padless.rollout.concurrency import manage_instances, run_episodes, run_episodes_async
 from padless.rollout.episode import EnvSpec, EpisodeCoroutine, SamplingSettings, run_episode
@@ -52,6 +53,8 @@ class RolloutGenerator:
     # How many samples each (seed, example) has had, so that a repeated call gives new samples.
     sample_counts: Counter[tuple[int | str, ...]] | None = None
     on_episode_end: Callable[[], None] = lambda: None  # for a progress bar; it may run on another thread
+    # For the local engine: all ranks call it with the keys of the images in their own prompts.
+    prepare_images: Callable[[list[int]], None] = lambda _: None
     # Prompts are numbered across calls, so that the round-robin over vLLM servers stays even in small steps.
     _groups_started: int = field(default=0, init=False)
 
@@ -103,6 +106,10 @@ class RolloutGenerator:
             local_episodes = partial(self._run_locally, self.engine, coroutines, workload)
 
         def collect() -> Rollout:
+            prompts = [example.sequences[0].tokens for example in examples]
+            if not isinstance(self.engine, RemoteEngine) and any(map(has_images, prompts)):
+                own = {n // group_size for n, rank in enumerate(episode_ranks) if rank == self.ranks.rank}
+                self.prepare_images([key for number in sorted(own) for key in image_keys(prompts[number])])
             episodes = iter(all_gather_episodes(local_episodes(), episode_ranks, self.ranks))
             groups = [
                 [replace(e, example=x, source=x.source, index=x.index) for e in islice(episodes, group_size)]

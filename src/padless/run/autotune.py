@@ -152,6 +152,7 @@ def _fits(learner: Learner, passes: list[Pass], gpu: GpuMemory, reserved_bytes: 
     """
     weights, device = learner.weights, learner.weights.ranks.device
     reserved_bytes += gpu.estimate.update_bytes if weights.sharded else gpu.estimate.teacher_bytes
+    reserved_bytes += gpu.estimate.feature_bytes
     try:
         with weights.for_memory_trial(reserved_bytes) as model:
             # Run an empty microbatch first, so that the others are measured with the gradients allocated.

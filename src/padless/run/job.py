@@ -83,6 +83,20 @@ class Job:
         return self.data.sets
 
     @property
+    def has_images(self) -> bool:
+        """Whether the data has images. An environment may show some even if it has none."""
+        return getattr(self.data, "has_images", False)
+
+    @property
+    def trains_vision(self) -> bool:
+        return self.cfg.model.train_vision and not self.cfg.eval_only
+
+    @property
+    def loads_tower(self) -> bool:
+        """Whether the vision tower loads at the start, and not only if an environment shows an image."""
+        return self.has_images or self.trains_vision
+
+    @property
     def num_steps(self) -> int:
         """The run's length. A fraction of an epoch is rounded up to a whole step, as in transformers."""
         train = self.cfg.train
@@ -197,7 +211,7 @@ class Job:
     def estimate_memory(self, dtype: torch.dtype, world_size: int) -> MemoryEstimate:
         """Estimate what the run keeps on each GPU, from the model's config and the data's lengths."""
         estimate = MemoryEstimate.from_config(
-            self.cfg, self.model_config, dtype, world_size, self.generates_locally
+            self.cfg, self.model_config, dtype, world_size, self.generates_locally, self.loads_tower
         )
         estimate = replace(estimate, compiled=self.should_compile(True, world_size))
         if self.cfg.padding.name in DENSE_LAYOUTS or why_not_packable(self.model_config):
@@ -313,6 +327,8 @@ def prepare_job(cfg: RunConfig, spec: RecipeSpec) -> Job:
         )
     for teacher in cfg.teachers.values():
         job.validate_teacher(teacher)
+    if job.trains_vision and not (job.has_images or job.max_turns):
+        raise UserError("model.train_vision=true has nothing to train on, because the data has no images.")
     return job
 
 

@@ -261,6 +261,7 @@ class TrainingLoop:
         self._rollouts.failure_streaks = dict(self.state.failure_streaks)
         self._current_step = step = Step(self.job, number, self.state.batches_drawn, self.ranks)
         self._engine_timers = self._read_engine_timers()
+        self.models.towers.begin_step(step, is_last=number >= self.last_step)
         if vllm := self.models.vllm:
             self.models.policy.veto = partial(why_off_policy, step, self.cfg.engine, vllm.max_gap)
         return step
@@ -285,6 +286,7 @@ class TrainingLoop:
 
         # The recipe left this step before it trained or logged, so the previous step is the last one.
         self._current_step = None
+        self.models.towers.end_step(step)
         if ends_run and state.step:
             if not any(name.startswith("eval/") for name in state.metrics):
                 state.evaluation_due = True
@@ -302,7 +304,7 @@ class TrainingLoop:
         state.advance(self.job, step.batches_drawn)
         state.failure_streaks = dict(self._rollouts.failure_streaks)
         self.logger.console.set_total_steps(self.last_step)
-        state.metrics = step.metrics() | performance
+        state.metrics = step.metrics() | self.models.towers.end_step(step) | performance
         is_last = ends_run or step.number == self.last_step
         state.evaluation_due = is_last or _is_multiple(step.number, self.cfg.eval.every)
 
@@ -384,8 +386,7 @@ class TrainingLoop:
 
     def _load(self, checkpoint: Path, keeps_scores: bool = False) -> None:
         restore = partial(self.models.restore, checkpoint)
-        # If the checkpoint's recipe had no moving reference, that reference begins as the starting model.
-        self.checkpoints.load(checkpoint, restore, optional=self.models.moving_tensors())
+        self.checkpoints.load(checkpoint, restore, optional=self.models.optional_tensors())
         for learner in self.models.trained.values():
             learner.weights.refresh()
         for reference in self.models.moving.values():

@@ -22,10 +22,13 @@ from padless.model.lora.apply import add_lora
 from padless.model.lora.token_rows import add_token_rows
 from padless.model.memory_estimate import ADAMW_BYTES, GIB, MemoryEstimate, TeacherSize
 from padless.model.parameters import freeze_and_check
+from padless.model.vision.tower import build_meta_tower
 from padless.optim import optimizer_class
 from padless.parallel.device import free_gpu_memory, reset_peak_gpu_memory
 from padless.parallel.ranks import Ranks
 from padless.run.job import Job
+
+TOWER_CALLS = ("_run_tower", "backward")  # the functions of `model/vision/` that run the vision tower
 
 
 @dataclass(frozen=True)
@@ -100,12 +103,13 @@ class RecipeModels:
             return estimate
         expected = ["policy", "critic"][: len(estimate.optimizer_bytes)]
         optimizers = dict.fromkeys(expected, cfg.optimizer) | self.optimizers
+        teachers = (TeacherSize.from_source(source, self.job.loads_tower) for source in self.teachers)
         return replace(
             estimate,
             optimizer_bytes=tuple(map(self._bytes_per_weight, optimizers.values())),
             references=max(self.references, estimate.references),
             moving_references=self.moving_references,
-            teachers=(*estimate.teachers[: len(cfg.teachers)], *map(TeacherSize.from_source, self.teachers)),
+            teachers=(*estimate.teachers[: len(cfg.teachers)], *teachers),
         )
 
     def validate(self) -> None:
@@ -124,7 +128,8 @@ class RecipeModels:
             add_token_rows(model, [0] if cfg.lora.tokens else [])
         if not self.job.spec.can_generate:
             model.score = nn.Linear(1, 1, bias=False, device="meta")
-        freeze_and_check(model, cfg)
+        tower = build_meta_tower(cfg.model) if self.job.trains_vision else None
+        freeze_and_check([model, tower] if tower else model, cfg)
         return model
 
     def _bytes_per_weight(self, optimizer: OptimizerConfig) -> float:
@@ -174,7 +179,14 @@ def explain_out_of_memory(cfg: RunConfig) -> Iterator[None]:
         yield
     except torch.OutOfMemoryError as error:
         frames = traceback.extract_tb(error.__traceback__)
-        if any(frame.name == "generate" for frame in frames):
+        if any(
+            Path(frame.filename).match("padless/model/vision/*") and frame.name in TOWER_CALLS
+            for frame in frames
+        ):
+            advice = "in the vision tower. Make the images smaller with data.image_kwargs"
+            if cfg.model.train_vision and not cfg.train.gradient_checkpointing:
+                advice += ", or set train.gradient_checkpointing=true"
+        elif any(frame.name == "generate" for frame in frames):
             advice = "while generating. Lower rollout.cache_gib or rollout.max_new_tokens"
         else:
             key = "microbatch.size" if cfg.microbatch.size else "microbatch.max_tokens"

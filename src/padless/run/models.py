@@ -33,13 +33,15 @@ from padless.model.loading import is_quantized, load_model
 from padless.model.lora.apply import add_lora, disable_adapters
 from padless.model.lora.nf4 import describe_quantization, nf4_layers
 from padless.model.lora.token_rows import add_token_rows, tokens_to_train
+from padless.model.multimodal import drop_kept_towers, has_towers, is_in_tower
 from padless.model.parameters import freeze, freeze_and_check, require_matches
 from padless.model.routers import RouterLoss
 from padless.model.select_kernels import CHUNKED_HEAD, SEQUENCE_SPLITTING, FastPathChecks, select_nf4_kernel
 from padless.model.self_check import Probe
 from padless.model.vision.features import ImageFeatures
 from padless.model.vision.positions import has_three_axis_positions, three_axis_positions
-from padless.model.vision.tower import load_tower
+from padless.model.vision.tower import VisionTower
+from padless.model.vision.training import require_input_gradients
 from padless.model.vocabulary import resize_vocabulary
 from padless.optim import Optimizer, optimizer_class
 from padless.parallel.ranks import Ranks
@@ -48,6 +50,7 @@ from padless.run.job import Job
 from padless.run.memory import GpuMemory, RecipeModels
 from padless.run.moving_reference import MovingReference
 from padless.run.startup_checks import FastPaths, select_fast_paths
+from padless.run.vision import Towers
 from padless.terminal import show_progress
 
 if TYPE_CHECKING:
@@ -82,6 +85,7 @@ class Models:
         self._trains = not self.cfg.eval_only
         self._learners: list[Learner] = []  # all that share the policy's planner
         self._asked_for = RecipeModels(job)
+        self.towers = Towers(job, ranks, dtype, self._explain_out_of_memory)
 
         # Load the policy, and check the fast kernels on it before LoRA, casting and sharding change it.
         policy = Policy(self._load(self.cfg.model), None, job.temperature)
@@ -99,9 +103,6 @@ class Models:
             self.layout = replace(
                 self.layout, three_axis_positions=partial(three_axis_positions, job.chat.images)
             )
-        self.image_features = ImageFeatures(
-            job.chat.images, lambda: load_tower(self.cfg.model).to(ranks.device, dtype)
-        )
 
         token_ids = self._add_lora(policy.model, self._trained_token_ids)
         self.trained_tokens: list[str] = job.chat.tokenizer.convert_ids_to_tokens(token_ids)
@@ -113,9 +114,11 @@ class Models:
 
         self.planner = self._build_planner()
         module = policy if job.spec.can_generate else self._build_reward_model(policy)
+        tower = self.towers.load_trainable() if job.trains_vision else None
         if self._trains:
-            freeze_and_check(module, self.cfg)
-        self.policy = self._build_trained(module, self.cfg.optimizer)
+            freeze_and_check([module, tower] if tower else module, self.cfg)
+        self.policy = self._build_trained(module, self.cfg.optimizer, tower)
+        self.image_features = self.policy.weights.tower or self.towers.starting  # the policy's
         self.trained = {"policy": self.policy}  # checkpoints and exports hold all of these
         if job.routers and self._trains:
             self.policy.router_loss = RouterLoss(job.routers, self.policy.weights)
@@ -137,7 +140,8 @@ class Models:
         self.has_reference = True
         if name := self.cfg.eval.reference:
             source = replace(self.cfg.model, name_or_path=name, revision=None, base=None, base_revision=None)
-            reference = self._add_learner(self._parallelize(self._load_frozen_policy(source)))
+            weights = self._parallelize(self._load_frozen_policy(source))
+            reference = self._add_learner(weights, self.towers.frozen(source))
         elif not self._trains:
             return self.policy
         elif self.cfg.lora.rank:
@@ -162,7 +166,8 @@ class Models:
         self._asked_for.moving_references += 1
         self._update_memory_estimate()
         with self._explain_out_of_memory():
-            reference = MovingReference(frozen, self.policy.weights)
+            tower = self.towers.trained(self.policy.weights) if self.job.trains_vision else None
+            reference = MovingReference(frozen, self.policy.weights, tower)
         self._learners.append(reference)
         self.moving[f"reference_{len(self.moving) + 1}"] = reference
         return reference
@@ -189,7 +194,8 @@ class Models:
         self.checks.refused |= {f"{path} in the teacher": reason for path, reason in checks.refused.items()}
 
         planner = replace(self.planner, layout=paths.layout.name, across_passes=paths.splits_sequences)
-        teacher = Learner(self._parallelize(module, is_teacher=True), planner, paths.layout)
+        weights, features = self._parallelize(module, is_teacher=True), self.towers.frozen(source)
+        teacher = Learner(weights, planner, paths.layout, image_features=features)
         self.teachers.append((source.name_or_path, teacher))
         return self._compile(teacher, "teacher")
 
@@ -217,7 +223,7 @@ class Models:
         name = next((name for name, trained in self.trained.items() if trained is learner), None)
         if self.training_has_begun or not name:
             raise UserError("set_optimizer takes the policy or a critic, before the loop over run.steps().")
-        require_matches(learner.weights.module, "lr_scales", settings.get("lr_scales", ()))
+        require_matches(learner.weights.modules, "lr_scales", settings.get("lr_scales", ()))
         cfg = self._asked_for.set_optimizer(name, optimizer, **settings)
         self._update_memory_estimate()
         learner.optimizer = self._build_optimizer(learner.weights, cfg)
@@ -242,6 +248,14 @@ class Models:
             for name, reference in self.moving.items()
             for key, master in reference.masters.items()
         }
+
+    def optional_tensors(self) -> list[str]:
+        """Return the names of the tensors that keep their starting values if a checkpoint lacks them.
+
+        Its recipe may have had no moving reference, and Gemma's towers are among the weights only on text.
+        """
+        towers = filter(is_in_tower, self.tensors()) if has_towers(self.policy.weights.module) else ()
+        return [*self.moving_tensors(), *towers]
 
     @property
     def optimizers(self) -> dict[str, Optimizer]:
@@ -320,6 +334,8 @@ class Models:
     def _load(self, source: ModelConfig, checks: FastPathChecks | None = None) -> Any:
         with show_progress(f"Loading {source.name_or_path}"):
             model = load_model(source)
+        if self.job.loads_tower:
+            drop_kept_towers(model)
         with self._explain_out_of_memory():
             select_nf4_kernel(model, checks or self.checks, self.dtype)
         return model
@@ -379,23 +395,34 @@ class Models:
             add_lora(model, self.cfg.lora, self.cfg.seed)
         return token_ids if add_token_rows(model, token_ids) else []
 
-    def _build_trained(self, module: S, optimizer: OptimizerConfig) -> Learner:
-        """Wrap a module and a new optimizer in a `Learner`, which trains it. Under `eval_only`, freeze it."""
+    def _build_trained(
+        self, module: S, optimizer: OptimizerConfig, tower: VisionTower | None = None
+    ) -> Learner:
+        """Wrap a module and a new optimizer in a `Learner`, which trains it, and any vision tower with it.
+
+        Under `eval_only`, freeze the module.
+        """
         if not self._trains:
             return self._add_learner(self._parallelize(module.requires_grad_(False)))
         if self.cfg.train.gradient_checkpointing:
             # Do this before sharding, which copies the module for measuring peak memory.
             apply_activation_checkpointing(module)
+        if tower:
+            require_input_gradients(module.model)
         weights = self._parallelize(module)
-        return self._add_learner(weights, optimizer=self._build_optimizer(weights, optimizer))
+        if tower:
+            weights.add_tower(self.towers.trained(weights, tower))
+        return self._add_learner(weights, weights.tower, optimizer=self._build_optimizer(weights, optimizer))
 
     def _build_optimizer(self, weights: ParallelModel[Any], cfg: OptimizerConfig) -> Optimizer:
         return optimizer_class(cfg)(weights, cfg, self.cfg.train.max_grad_norm)
 
-    def _add_learner(self, weights: ParallelModel[Any], **options: Any) -> Learner:
-        self._learners.append(
-            Learner(weights, self.planner, self.layout, image_features=self.image_features, **options)
-        )
+    def _add_learner(
+        self, weights: ParallelModel[Any], features: ImageFeatures | None = None, **options: Any
+    ) -> Learner:
+        """Wrap a model of the policy's architecture. By default it sees through the starting vision tower."""
+        features = features or self.towers.starting
+        self._learners.append(Learner(weights, self.planner, self.layout, image_features=features, **options))
         return self._learners[-1]
 
     def _parallelize(self, module: S, is_teacher: bool = False) -> ParallelModel[S]:

@@ -10,6 +10,7 @@ from torch import Tensor
 from padless.errors import UserError
 from padless.learner import Learner
 from padless.model.fsdp import ParallelModel, local_shard
+from padless.model.vision.training import TrainedTower
 
 
 class MovingReference(Learner):
@@ -20,26 +21,32 @@ class MovingReference(Learner):
 
     `frozen` is the model that computes the log-probs. Under LoRA it is the policy's own model, into which
     this reference's adapters are swapped while it scores, so that the base weights are held only once.
+    `tower` is a copy of the policy's vision tower, if that is trained. It moves too.
     """
 
-    def __init__(self, frozen: Learner, policy: ParallelModel[Any]) -> None:
-        super().__init__(frozen.weights, frozen.planner, frozen.layout)
-        self._policy = policy
+    def __init__(
+        self, frozen: Learner, policy: ParallelModel[Any], tower: TrainedTower | None = None
+    ) -> None:
+        features = tower or frozen.image_features
+        super().__init__(frozen.weights, frozen.planner, frozen.layout, image_features=features)
+        self._policy, self._tower = policy, tower
         self.is_in_step: Callable[[], bool] = lambda: False  # the training loop replaces it
         self.score_caches: list[dict[str, Any]] = []  # of `run.remembered`, which a move outdates
 
         parameters = dict(self.weights.module.named_parameters())
-        self._parameters = [parameters[name] for name in policy.masters]
-        if self.weights is policy:
+        self._parameters = {name: parameters[name] for name in policy.masters if name in parameters}
+        if self.weights is policy and self._parameters:
             self.scoring = self._swapped_in
         # A separate model that computes in fp32 holds the exact values itself.
         self._needs_refresh = self.weights is not policy and self.weights.dtype != torch.float32
         self.masters: dict[str, Tensor] = {
-            name: master.detach().clone()
+            name: policy.masters[name].detach().clone()
             if self.weights is policy or self._needs_refresh
-            else parameters[name]
-            for name, master in policy.masters.items()
+            else own
+            for name, own in self._parameters.items()
         }
+        self._own_masters = list(self.masters.values())  # of `_parameters`
+        self.masters |= tower.masters if tower else {}
 
     @torch.no_grad()
     def follow(self, rate: float = 1.0) -> None:
@@ -63,8 +70,10 @@ class MovingReference(Learner):
     @torch.no_grad()
     def refresh(self) -> None:
         """Make the model compute with the current fp32 weights. Call this whenever they have changed."""
-        if self._needs_refresh:
-            torch._foreach_copy_(_shards(self._parameters), _shards(self.masters.values()))
+        if self._needs_refresh and self._parameters:
+            torch._foreach_copy_(_shards(self._parameters.values()), _shards(self._own_masters))
+        if self._tower:
+            self._tower.refresh()
 
     def forget_scores(self) -> None:
         for cache in self.score_caches:
@@ -73,11 +82,11 @@ class MovingReference(Learner):
     @contextmanager
     def _swapped_in(self) -> Iterator[None]:
         with torch.no_grad():
-            live = _shards(self._parameters)
+            live = _shards(self._parameters.values())
             kept = [torch.empty_like(shard) for shard in live]
             torch._foreach_copy_(kept, live)
             try:
-                torch._foreach_copy_(live, _shards(self.masters.values()))
+                torch._foreach_copy_(live, _shards(self._own_masters))
                 yield
             finally:
                 torch._foreach_copy_(live, kept)

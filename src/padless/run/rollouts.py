@@ -74,6 +74,7 @@ class RolloutManager:
             self._env_specs(self.job.train_max_length),
             splits_groups=not needs_whole_groups,
             sample_counts=self.sample_counts,
+            prepare_images=self._models.image_features.prepare_generation,
         )
 
     @cached_property

@@ -14,7 +14,7 @@ from padless.errors import UserError
 from padless.model.lora.nf4 import nf4_layers, shapes_only
 from padless.model.multimodal import TextPart
 from padless.model.patches import import_bitsandbytes
-from padless.model.source import explain_load_errors
+from padless.model.source import adapter_stack, explain_load_errors
 from padless.model.vocabulary import embedding_and_head, resize_vocabulary
 
 # The values of peft's `init_lora_weights` that leave the base weights unchanged, unlike PiSSA, say.
@@ -90,6 +90,45 @@ def merge_adapter(model: Any, source: ModelConfig, part: TextPart | None, change
             f"The adapter {name} adds {num_new_tokens} tokens, but lacks their embeddings or LM-head rows."
         )
     return model
+
+
+def read_tower_adapters(
+    model: Any, source: ModelConfig, prefixes: tuple[str, ...]
+) -> list[tuple[str, Any, dict[str, Tensor]]]:
+    """Return the arguments of `merge_into_towers` for each adapter at `source` that changes a tower.
+
+    `prefixes` start the names of the towers' tensors.
+    """
+    found = []
+    for adapter in adapter_stack(source)[1:]:
+        config, tensors = read_mergeable_adapter(model, adapter)
+        if in_towers := {name: tensor for name, tensor in tensors.items() if name.startswith(prefixes)}:
+            found.append((adapter.name_or_path, config, in_towers))
+    return found
+
+
+def merge_into_towers(model: Any, adapter_name: str, config: Any, tensors: dict[str, Tensor]) -> Any:
+    """Merge an adapter's vision and audio `tensors` into the full multimodal model.
+
+    The adapter's text weights are not loaded, so the text layers do not change.
+    """
+    import peft
+
+    # transformers 4 named the vision and audio encoders without the `model.` prefix, and peft does not add
+    # it.
+    tensors = {
+        key if hasattr(model, key.partition(".")[0]) else f"model.{key}": t for key, t in tensors.items()
+    }
+    saved = (name for name in config.modules_to_save or () if any(f"{name}." in key for key in tensors))
+    config.modules_to_save, config.trainable_token_indices = list(saved) or None, None
+    config.task_type = None
+    adapted = peft.PeftModel(model, config)
+    unexpected, _ = load_adapter_tensors(adapted, tensors)
+    if unexpected:
+        raise UserError(
+            f"The tensor {unexpected[0]} of the adapter {adapter_name} matches nothing in its base model."
+        )
+    return adapted.merge_and_unload()
 
 
 def merge_peft_model(adapted: Any, changes: AdapterChanges) -> Any:
@@ -174,8 +213,8 @@ def _require_matching_keys(name: str, unexpected: list[str], missing: list[str])
 def _restrict_to_text(part: TextPart, config: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Rename a multimodal adapter's tensors, and its `config` in place, to fit the text-only model.
 
-    The tensors of vision and audio encoders are dropped. `checkpoints/export_adapter.py` merges those at
-    export.
+    The tensors of vision and audio encoders are dropped. `merge_into_towers` merges those, where an encoder
+    is loaded or exported.
     """
     from peft.tuners.tuners_utils import check_target_module_exists
 
