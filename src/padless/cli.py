@@ -115,7 +115,7 @@ def _build_parser(recipes: list[str]) -> argparse.ArgumentParser:
         "--only",
         nargs="+",
         metavar="SECTION",
-        help="run only some of these sections: kernels layouts compiled recipes speed sharding",
+        help="run only some of these sections: kernels layouts compiled images recipes speed sharding",
     )
 
     dashboard = add_command("dashboard", "create a W&B workspace with charts of padless's metrics")

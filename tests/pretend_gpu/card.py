@@ -58,6 +58,8 @@ def storage_of(tensor):
     """Return the storage of a plain tensor or of a DTensor's local shard, or None for a meta tensor."""
     with torch._C.DisableTorchFunction():
         tensor = getattr(tensor, "_local_tensor", tensor)
+        while torch._C._functorch.is_batchedtensor(tensor):  # transformers builds Gemma's mask under vmap
+            tensor = torch._C._functorch.get_unwrapped(tensor)
         return (
             tensor.untyped_storage()
             if type(tensor) in (Tensor, nn.Parameter) and not tensor.is_meta

@@ -37,12 +37,17 @@ def to_parts(content: str, image_part: Callable[[int], dict[str, Any]]) -> list[
 
 
 class ChatImages:
-    """A run's images and its model's image processor, which is loaded when the first image needs it."""
+    """A run's images and its model's image processor, which is loaded when the first image needs it.
+
+    Attributes:
+        refusal: Why this run must not be shown images, if its start-up check found a reason.
+    """
 
     def __init__(
         self, load_processor: Callable[[], ImageProcessor] | None = None, fetch: bool = False
     ) -> None:
         self.store, self._load_processor, self._fetch = ImageStore(), load_processor, fetch
+        self.refusal: str | None = None
 
     @cached_property
     def processor(self) -> ImageProcessor:
@@ -60,6 +65,8 @@ class ChatImages:
 
     def require_support(self) -> ImageProcessor:
         """Return the processor, or raise if the model cannot be shown images."""
+        if self.refusal:
+            raise UserError(f"This run cannot show its model an image: {self.refusal}.")
         return self.processor
 
     def mark(self, value: Any, folder: Path | None = None) -> str:
@@ -123,7 +130,7 @@ class ChatImages:
 
     def encode(self, text: str, encode: Callable[[str], list[int]]) -> list[int]:
         """Tokenise rendered text that has images, and give each image's tokens their own ids."""
-        placeholder_id, (first, *rest) = self.processor.placeholder_id, MARKER.split(text)
+        placeholder_id, (first, *rest) = self.require_support().placeholder_id, MARKER.split(text)
         # A placeholder that the text itself spells stays an ordinary token.
         own_ids = [np.full(first.count(self._placeholder), placeholder_id)]
         for key, after in zip(marked_keys(text), rest[1::2]):

@@ -22,7 +22,7 @@ from padless.kernels.recurrent.interception import FAST_KERNELS, PLAIN_TORCH
 from padless.kernels.segment_attention import CPU_FLASH, PORTABLE, VARLEN
 from padless.layout.inputs import Layout
 from padless.layout.microbatch import DENSE_LAYOUTS
-from padless.model.limits import depends_on_row_position
+from padless.model.limits import bidirectional_layers, depends_on_row_position
 from padless.model.lora.nf4 import Nf4Weight, nf4_layers
 from padless.model.self_check import Probe
 from padless.parallel.ranks import Ranks
@@ -31,6 +31,7 @@ from padless.parallel.ranks import Ranks
 PACKING, CHUNKED_HEAD, SEQUENCE_SPLITTING = "packing", "chunked head", "cutting a sequence across passes"
 KERNEL_PACKAGES = "a package of recurrent kernels"
 NF4_KERNEL = "bitsandbytes' NF4 kernel"
+IMAGES = "images"
 
 
 class FlashVersion(NamedTuple):
@@ -108,7 +109,7 @@ def select_kernels(probe: Probe, checks: FastPathChecks, dtype: torch.dtype) -> 
         if checks.passes(fast, _check_fast_attention, fast, probe, dtype):
             policy.attention = fast
         else:
-            checks.passes(PACKING, check_attention, PORTABLE, probe.layers, device, dtype)
+            checks.passes(PACKING, _check_attention, PORTABLE, probe, dtype)
         if probe.recurrent_layers:
             _select_recurrent_kernels(probe, checks, dtype)
 
@@ -121,7 +122,7 @@ def select_flash_version(probe: Probe, checks: FastPathChecks, dtype: torch.dtyp
 
     def check(key: str) -> None:
         torch_attention.activate_flash_attention_impl(key)
-        check_attention(VARLEN, probe.layers, probe.device, dtype)
+        _check_attention(VARLEN, probe, dtype)
 
     if probe.policy.attention != VARLEN:
         return
@@ -170,7 +171,19 @@ def _require_packages(probe: Probe, dtype: torch.dtype) -> None:
 def _check_fast_attention(kernel: str, probe: Probe, dtype: torch.dtype) -> None:
     if kernel == VARLEN and dtype != torch.bfloat16:
         raise Unsupported("it needs bf16")
+    _check_attention(kernel, probe, dtype)
+
+
+def _check_attention(kernel: str, probe: Probe, dtype: torch.dtype) -> None:
     check_attention(kernel, probe.layers, probe.device, dtype)
+    if probe.requires_images:
+        _check_image_attention(kernel, probe, dtype)
+
+
+def _check_image_attention(kernel: str, probe: Probe, dtype: torch.dtype) -> None:
+    """Check a kernel's attention both ways inside an image, if the model has any."""
+    if bidirectional_layers(probe.policy.model.config):
+        check_attention(kernel, probe.layers, probe.device, dtype, True)
 
 
 def select_layout(
@@ -202,6 +215,11 @@ def select_layout(
         path, layout = f"{side} padding", Layout(wanted, pad_id, pad_left=side == "left")
         if checks.passes(path, probe.check_layout, layout):
             return layout, reason
+    if probe.requires_images:
+        raise UserError(
+            f"padless cannot train this {config.model_type} model on images, even in padded rows: "
+            f"{checks.refused[path]}."
+        )
     raise UserError(
         f"padless cannot train this {config.model_type} model, because batching changes its outputs even "
         f"with padding, an attention mask and position ids: {checks.refused[path]}."
@@ -212,3 +230,18 @@ def can_split_sequences(probe: Probe, checks: FastPathChecks, layout: Layout) ->
     """Return whether a sequence can be split over microbatches by caching its earlier keys and values."""
     is_packed = layout.name not in DENSE_LAYOUTS
     return is_packed and checks.passes(SEQUENCE_SPLITTING, probe.check_splitting, layout)
+
+
+def check_optional_images(
+    probe: Probe, checks: FastPathChecks, layout: Layout, splits_sequences: bool, dtype: torch.dtype
+) -> None:
+    """Check that the kernels and the layout which were selected for text are right for images too."""
+    if PACKING not in checks.refused:  # generation's prefill is packed under any layout
+        _check_image_attention(probe.policy.attention, probe, dtype)
+    try:
+        probe.check_images(layout)
+        if splits_sequences:
+            probe.check_images(layout, split=True)
+    except Unsupported as error:
+        hint = "" if layout.name in DENSE_LAYOUTS else " when packed (try padding=per_microbatch)"
+        raise Unsupported(f"{error}{hint}") from error

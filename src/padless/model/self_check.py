@@ -5,13 +5,15 @@ check config settings, as `model/validation.py` does, or decide which checks to 
 `run/startup_checks.py` does.
 """
 
-from typing import Any
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from padless.batch import Batch, Sequence
+from padless.batch import Batch, Sequence, Tokens
 from padless.errors import UserError, first_line
 from padless.kernels.attention import AttentionLayer, RecordingAttention, Unsupported, set_attn_implementation
 from padless.kernels.block_forward import ATTENTION_KEY, RECURRENCE_KEY
@@ -19,10 +21,13 @@ from padless.kernels.fused_head import FusedHead
 from padless.kernels.pass_runner import run_passes
 from padless.kernels.prefix_cache import StateKey
 from padless.kernels.recurrent.recurrences import Recurrence, RecurrenceInputs, RecurrentLayer
-from padless.layout.inputs import Layout
+from padless.layout.inputs import Layout, upload
 from padless.layout.plan import Planner
 from padless.model.heads import Policy
-from padless.model.limits import attention_windows, why_not_packable
+from padless.model.limits import attention_windows, bidirectional_layers, why_not_packable
+
+if TYPE_CHECKING:  # a text-only run never imports it
+    from padless.model.vision.self_check import ImageProbe
 
 # The largest allowed difference from the unmodified model, relative to the standard deviation of the logits.
 # Rounding errors are a hundred times smaller, and a leak between sequences is far larger.
@@ -35,7 +40,7 @@ class Probe:
 
     The batch has three short sequences, two of them with a common prefix. Each `check_*` method runs them
     through one optimisation, such as packing, and raises `Unsupported` if the result differs. `longest` is
-    the run's maximum sequence length.
+    the run's maximum sequence length. If the run's data has images, the checks of layouts cover those too.
     """
 
     def __init__(self, policy: Policy, device: torch.device, longest: int) -> None:
@@ -59,6 +64,11 @@ class Probe:
         # `check_packing` records the model's attention and recurrent layers here, in the order that they run.
         self.layers: list[AttentionLayer] = []
         self.recurrent_layers: dict[StateKey, RecurrentLayer] = {}
+        self.images: ImageProbe | None = None  # test sequences with images, if the run may have any
+
+    @property
+    def requires_images(self) -> bool:
+        return bool(self.images and self.images.required)
 
     def agrees(self, actual: Tensor, expected: Tensor) -> bool:
         """Return whether two tensors of logits or log-probs are equal up to rounding."""
@@ -87,14 +97,40 @@ class Probe:
     def check_layout(self, layout: Layout) -> None:
         """Check that the test sequences get the unmodified model's log-probs when batched in `layout`."""
         self._compare(self.policy(layout(self.batch).to(self.device)))
+        if self.requires_images:
+            self.check_images(layout)
 
     def check_splitting(self, layout: Layout) -> None:
         """Check that splitting the test sequences over several microbatches keeps their log-probs."""
-        passes = Planner(layout.name, max_tokens=SPLIT_BUDGET).plan(self.batch).scoring_passes[0]
+        self._compare(self._score(self.batch, layout, SPLIT_BUDGET))
+        if self.requires_images:
+            self.check_images(layout, split=True)
+
+    def check_images(self, layout: Layout, split: bool = False) -> None:
+        """Check that sequences with images get the log-probs of transformers' own multimodal model.
+
+        `split` cuts them into microbatches of a third of their length, which is less than an image.
+        """
+        assert self.images
+        batch, temperature = self.images.batch, self.policy.temperature
+        layout = replace(layout, three_axis_positions=self.images.three_axis_positions)
+        budget = batch.longest // 3 if split else batch.longest * len(batch)
+        actual = self._score(batch, layout, budget, self.images.features)
+        targets = upload([sequence.response for sequence in batch.sequences], self.device)
+        expected = (self.images.logits / temperature).log_softmax(-1).gather(-1, targets[..., None])
+        if not self.agrees(actual * temperature, expected.flatten() * temperature):
+            raise Unsupported("its log-probs after an image differ from those of transformers' own code")
+
+    def _score(
+        self, batch: Batch, layout: Layout, budget: int, features: Callable[[Tokens], Tensor] | None = None
+    ) -> Tensor:
+        """Return the log-probs of all responses, computed in microbatches of `budget` tokens."""
+        whole_images = bool(bidirectional_layers(self.policy.model.config))
+        passes = Planner(layout.name, budget, whole_images=whole_images).plan(batch).scoring_passes[0]
         outputs: dict[int, Tensor] = {}
-        for seq_ids, flat in run_passes(self.policy, layout, passes, self.device):
-            outputs |= dict(zip(seq_ids, flat.split(self.batch.response_lengths[seq_ids].tolist())))
-        self._compare(torch.cat([outputs[seq_id] for seq_id in sorted(outputs)]))
+        for seq_ids, flat in run_passes(self.policy, layout, passes, self.device, image_features=features):
+            outputs |= dict(zip(seq_ids, flat.split(batch.response_lengths[seq_ids].tolist())))
+        return torch.cat([outputs[seq_id] for seq_id in sorted(outputs)])
 
     def _compare(self, actual: Tensor) -> None:
         logprobs = (self.logits / self.policy.temperature).log_softmax(-1)

@@ -28,7 +28,7 @@ from padless.model.compile import Compiler, check_compiled
 from padless.model.fsdp import ParallelModel, ReplicatedModel, S, ShardedModel, local_shard
 from padless.model.heads import Critic, Policy, RewardModel
 from padless.model.identity import describe_difference, identify_model
-from padless.model.limits import why_not_in_bf16
+from padless.model.limits import bidirectional_layers, why_not_in_bf16
 from padless.model.loading import is_quantized, load_model
 from padless.model.lora.apply import add_lora, disable_adapters
 from padless.model.lora.nf4 import describe_quantization, nf4_layers
@@ -39,7 +39,6 @@ from padless.model.routers import RouterLoss
 from padless.model.select_kernels import CHUNKED_HEAD, SEQUENCE_SPLITTING, FastPathChecks, select_nf4_kernel
 from padless.model.self_check import Probe
 from padless.model.vision.features import ImageFeatures
-from padless.model.vision.positions import has_three_axis_positions, three_axis_positions
 from padless.model.vision.tower import VisionTower
 from padless.model.vision.training import require_input_gradients
 from padless.model.vocabulary import resize_vocabulary
@@ -49,7 +48,7 @@ from padless.run.autotune import autotune_microbatches
 from padless.run.job import Job
 from padless.run.memory import GpuMemory, RecipeModels
 from padless.run.moving_reference import MovingReference
-from padless.run.startup_checks import FastPaths, select_fast_paths
+from padless.run.startup_checks import FastPaths, find_image_run, select_fast_paths
 from padless.run.vision import Towers
 from padless.terminal import show_progress
 
@@ -94,15 +93,12 @@ class Models:
         self._trained_token_ids = self._find_trained_token_ids(policy)
         self.fast_paths = self._select_fast_paths(
             policy,
+            self.cfg.model,
             self.checks,
             decodes=generates and not self.cfg.engine.is_remote,
             keep_logits=not self.cfg.train.gradient_checkpointing,
         )
         self.layout = self.fast_paths.layout
-        if has_three_axis_positions(job.model_config):
-            self.layout = replace(
-                self.layout, three_axis_positions=partial(three_axis_positions, job.chat.images)
-            )
 
         token_ids = self._add_lora(policy.model, self._trained_token_ids)
         self.trained_tokens: list[str] = job.chat.tokenizer.convert_ids_to_tokens(token_ids)
@@ -188,12 +184,17 @@ class Models:
         resize_vocabulary(model, len(self.policy.weights.module.model.get_input_embeddings().weight))
         module = Policy(model, None, self.job.temperature).requires_grad_(False)
         try:
-            paths = self._select_fast_paths(module, checks, is_teacher=True)
+            paths = self._select_fast_paths(module, source, checks, is_teacher=True)
         except UserError as error:
             raise UserError(f"The teacher {source.name_or_path}: {error}") from error
         self.checks.refused |= {f"{path} in the teacher": reason for path, reason in checks.refused.items()}
 
-        planner = replace(self.planner, layout=paths.layout.name, across_passes=paths.splits_sequences)
+        planner = replace(
+            self.planner,
+            layout=paths.layout.name,
+            across_passes=paths.splits_sequences,
+            whole_images=bool(bidirectional_layers(model.config)),
+        )
         weights, features = self._parallelize(module, is_teacher=True), self.towers.frozen(source)
         teacher = Learner(weights, planner, paths.layout, image_features=features)
         self.teachers.append((source.name_or_path, teacher))
@@ -466,11 +467,24 @@ class Models:
         planner = self.job.build_planner(self.layout.name, self.ranks.size, gpu_budget)
         return replace(planner, across_passes=self.fast_paths.splits_sequences)
 
-    def _select_fast_paths(self, policy: Policy, checks: FastPathChecks, **options: bool) -> FastPaths:
-        padding, pad_id = self.cfg.padding.name, self.job.chat.pad_id
+    def _select_fast_paths(
+        self, policy: Policy, source: ModelConfig, checks: FastPathChecks, **options: bool
+    ) -> FastPaths:
+        padding, pad_id, images = (
+            self.cfg.padding.name,
+            self.job.chat.pad_id,
+            find_image_run(self.job, source),
+        )
         with self._explain_out_of_memory(), show_progress("Checking the fast kernels against transformers"):
             return select_fast_paths(
-                policy, checks, self.dtype, self.job.max_length, padding=padding, pad_id=pad_id, **options
+                policy,
+                checks,
+                self.dtype,
+                self.job.max_length,
+                padding=padding,
+                pad_id=pad_id,
+                images=images,
+                **options,
             )
 
     def _select_decoder_late(self) -> DecoderChoice:
@@ -483,6 +497,7 @@ class Models:
         with self._explain_out_of_memory(), run_in_fp32(policy, self.ranks.device):
             probe = Probe(policy, self.ranks.device, self.job.max_length)
             probe.layers, probe.recurrent_layers = first_probe.layers, first_probe.recurrent_layers
+            probe.images = first_probe.images
             decoder = select_decoder(probe, self.checks, self.layout, self.dtype)
         return self._accelerate_decoder(decoder, probe)
 

@@ -22,6 +22,7 @@ from padless.paths import write_atomically
 from padless.run.memory import reset_memory
 from padless.selftest.checks import CheckFailed, CheckSkipped, Measurements
 from padless.selftest.exactness import compiled_checks, kernel_checks, layout_checks
+from padless.selftest.images import image_checks
 from padless.selftest.recipes import recipe_checks, sharding_checks
 from padless.selftest.speed import speed_checks
 from padless.terminal import printable
@@ -31,6 +32,7 @@ SECTIONS = {
     "kernels": kernel_checks,
     "layouts": layout_checks,
     "compiled": compiled_checks,
+    "images": image_checks,
     "recipes": recipe_checks,
     "speed": speed_checks,
     "sharding": sharding_checks,

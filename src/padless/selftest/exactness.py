@@ -94,6 +94,9 @@ def kernel_checks(ranks: Ranks, dtype: torch.dtype) -> Section:
     if ranks.device.type == "cpu":
         yield CPU_FLASH, partial(run_check, check_attention, CPU_FLASH, plain)
     yield PORTABLE, partial(run_check, check_attention, PORTABLE, capped)
+    check_both_ways = partial(check_attention, with_images=True)
+    yield f"{VARLEN}, images", partial(run_check, check_both_ways, VARLEN, windowed[3:6], flash=True)
+    yield f"{PORTABLE}, images", partial(run_check, check_both_ways, PORTABLE, capped[-2:])
     yield FLASH, partial(run_check, check_decode_attention, True, windowed, flash=True)
     if has_split_kv_kernel():
         check_split_kv = partial(check_decode_attention, split_kv=True)
@@ -124,7 +127,7 @@ def layout_checks(ranks: Ranks, dtype: torch.dtype) -> Section:
         # padded layouts run transformers' own code.
         layouts = ("shared_prefix",) if "layer_types" in settings else LAYOUTS
 
-        yield f"{name}, start-up", partial(_check_start_up, prepare, expected_rejections)
+        yield f"{name}, start-up", partial(check_start_up, prepare, expected_rejections)
         check_gradients = partial(_check_gradients, prepare, reference)
         for layout in layouts:
             yield f"{name}, {layout}", partial(check_gradients, layout)
@@ -136,8 +139,8 @@ def compiled_checks(ranks: Ranks, dtype: torch.dtype) -> Section:
     """For each model, yield checks of its gradients, log-probs and generation under torch.compile."""
     for name, settings in COMPILED_MODELS.items():
         model = random_model(name, **SMALL | settings)
-        try_compile = cache(partial(_try_compile, model, ranks, dtype))
-        prepare = partial(_require_compiled, try_compile)
+        compile_once = cache(partial(try_compile, partial(PreparedModel, model, ranks, dtype)))
+        prepare = partial(require_compiled, compile_once)
         reference = partial(reference_and_tolerance, _oracle_gradients, model, dtype)
         check_gradients = partial(_check_gradients, prepare, reference, "shared_prefix", SMALL_BUDGET)
         yield f"{name}, split sequences", partial(_check_compiled_head, prepare, check_gradients)
@@ -147,18 +150,18 @@ def compiled_checks(ranks: Ranks, dtype: torch.dtype) -> Section:
         yield f"{name}, decoder", partial(_check_compiled_decoder, prepare, model)
 
 
-def _try_compile(model: Any, ranks: Ranks, dtype: torch.dtype) -> PreparedModel | str:
+def try_compile(prepare: Prepare) -> PreparedModel | str:
     """Return the compiled model, or a string that says why compiling failed.
 
     The reason is returned and not raised so that `functools.cache` keeps it, and compiling is tried only
     once.
     """
-    prepared = PreparedModel(model, ranks, dtype)
+    prepared = prepare()
     return failure_reason(prepared.compile) or prepared
 
 
-def _require_compiled(try_compile: Callable[[], PreparedModel | str]) -> PreparedModel:
-    result = try_compile()
+def require_compiled(compile_once: Callable[[], PreparedModel | str]) -> PreparedModel:
+    result = compile_once()
     if isinstance(result, PreparedModel):
         return result
     if "InvalidCxxCompiler" in result:  # only a CPU needs one, and there compiling is off by default
@@ -199,7 +202,7 @@ def _check_scoring_matches_training(prepare: Prepare) -> Measurements:
     return {"gap": gap, "limit": SCORING_GAP}
 
 
-def _check_start_up(prepare: Prepare, expected: set[str]) -> Measurements:
+def check_start_up(prepare: Prepare, expected: set[str]) -> Measurements:
     """Check that this machine supports every optimised kernel and padding layout that a run would try.
 
     `expected` names the kernels and layouts that are allowed to be rejected.
@@ -234,7 +237,7 @@ def _check_gradients(prepare: Prepare, reference: Reference, layout: str, budget
     batch, prepared = _test_batch(), prepare()
     learner = prepared.learner(Planner(layout, max_tokens=budget))
     update = learner.update(batch, sft_loss, weights=token_weights(batch.loss_mask))
-    return _compare_last_gradients(prepared, *reference()) | {"positions": update.padding.computed}
+    return compare_last_gradients(prepared, *reference()) | {"positions": update.padding.computed}
 
 
 def _check_entropy(prepare: Prepare, model: Any) -> Measurements:
@@ -251,10 +254,10 @@ def _check_entropy(prepare: Prepare, model: Any) -> Measurements:
     learner = prepared.learner(Planner("shared_prefix", max_tokens=SMALL_BUDGET))
     learner.update(batch, loss, with_entropy=True, weights=token_weights(batch.loss_mask))
     reference = reference_and_tolerance(oracle_gradients, model, prepared.weights.dtype)
-    return _compare_last_gradients(prepared, *reference)
+    return compare_last_gradients(prepared, *reference)
 
 
-def _compare_last_gradients(prepared: PreparedModel, expected: Tensors, limit: float) -> Measurements:
+def compare_last_gradients(prepared: PreparedModel, expected: Tensors, limit: float) -> Measurements:
     state = prepared.optimizer.state()
     return compare_tensors({name: state[f"exp_avg/model.{name}"] for name in expected}, expected, limit)
 

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,6 @@ from padless.config import OptimizerConfig, RolloutConfig
 from padless.engines.interface import Engine, Request, Workload, derive_seed
 from padless.engines.local.engine import LocalEngine
 from padless.engines.local.select_decoder import DecoderChoice, accelerate_decoder
-from padless.layout.inputs import Layout
 from padless.layout.plan import Planner
 from padless.learner import Learner
 from padless.model.compile import Compiler, check_compiled
@@ -23,6 +22,7 @@ from padless.model.fsdp import ParallelModel, ReplicatedModel
 from padless.model.heads import Policy
 from padless.model.memory_estimate import MAX_TOKEN_BUDGET
 from padless.model.select_kernels import FastPathChecks
+from padless.model.vision.self_check import ImageRun
 from padless.optim import Optimizer
 from padless.parallel.ranks import Ranks
 from padless.run.startup_checks import select_fast_paths
@@ -66,9 +66,11 @@ class _NullDetokenizer:
 class PreparedModel:
     """A copy of a model on the device, set up for training and generation as a real run would set it up."""
 
-    def __init__(self, model: Any, ranks: Ranks, dtype: torch.dtype) -> None:
+    def __init__(self, model: Any, ranks: Ranks, dtype: torch.dtype, images: ImageRun | None = None) -> None:
         self.checks, policy = FastPathChecks(ranks), Policy(copy.deepcopy(model), None)
-        paths = select_fast_paths(policy, self.checks, dtype, MAX_POSITIONS, decodes=True, keep_logits=True)
+        paths = select_fast_paths(
+            policy, self.checks, dtype, MAX_POSITIONS, decodes=True, keep_logits=True, images=images
+        )
         assert paths.decoder
         self.layout, self.weights = paths.layout, ReplicatedModel(policy, ranks, dtype)
         self._select_decoder = partial(
@@ -93,7 +95,7 @@ class PreparedModel:
 
         The optimizer's learning rate and beta1 are 0, so after an update Adam's first moment is the gradient.
         """
-        return Learner(self.weights, planner, Layout(planner.layout, 0, self.layout.pad_left), self.optimizer)
+        return Learner(self.weights, planner, replace(self.layout, name=planner.layout), self.optimizer)
 
     def engine(self, decoder: DecoderChoice, stop_ids: range, **settings: Any) -> LocalEngine:
         return build_engine(self.weights, decoder, stop_ids, **settings)

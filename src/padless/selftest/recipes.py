@@ -99,7 +99,7 @@ def _check_recipe(recipe: str, dtype: torch.dtype, extra: str = "", nproc: int =
 
     It runs on `nproc` new processes, or in this one if `nproc` is 0. `extra` holds more config overrides.
     """
-    model, tokenizer = random_model("qwen3", **SMALL, tie_word_embeddings=True), _byte_tokenizer()
+    model, tokenizer = random_model("qwen3", **SMALL, tie_word_embeddings=True), byte_tokenizer()
     with tempfile.TemporaryDirectory() as temporary:
         folder, run = Path(temporary), Path(temporary, "run")
         model.save_pretrained(folder / "model")
@@ -161,7 +161,7 @@ def _teacher() -> Any:
     return random_model("llama", **SMALL)
 
 
-def _byte_tokenizer() -> Any:
+def byte_tokenizer() -> Any:
     """Return a tokenizer with a token for each byte, which needs no download."""
     tokens = [END, *sorted(pre_tokenizers.ByteLevel.alphabet())]
     tokenizer = Tokenizer(models.BPE({token: token_id for token_id, token in enumerate(tokens)}, merges=[]))

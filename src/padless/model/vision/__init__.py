@@ -4,4 +4,5 @@ tower        turns an image into one feature vector for each of its tokens
 features     runs the tower once for each distinct image of a step
 embeddings   puts those vectors into the language model's forward pass
 positions    Qwen's position ids, which have three axes
+self_check   compares all that with transformers' own multimodal model, at start-up
 """
