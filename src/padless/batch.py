@@ -203,6 +203,7 @@ class Episode:
             in those rewards are a learning signal.
         forfeits: Whether `rollout.forfeit` gives the episode the lowest reward. By default it does if the
             episode hit a token limit.
+        images: Keeps the images that an environment or agent returned in memory while the episode exists.
     """
 
     sequences: tuple[Sequence, ...]
@@ -222,6 +223,7 @@ class Episode:
     example: Example | None = None
     turns_are_credited: bool = False
     forfeits: bool | None = None
+    images: dict[int, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.forfeits is None:

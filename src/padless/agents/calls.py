@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from padless.batch import Messages, ToolCall
+from padless.chat.held_images import HeldImages
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class ChatCall:
     parallel_tool_calls: bool = True  # if false, a reply may hold at most one tool call
     logprobs: bool = False  # whether the agent wants `ChatChoice.logprobs`
     template_kwargs: dict[str, Any] = field(default_factory=dict)  # variables for the chat template
+    images: HeldImages = field(default_factory=dict)  # those whose markers are in `messages`
+    why_blind: str | None = None  # if the call has an image and the model can see none, the reason
 
 
 @dataclass(frozen=True)

@@ -16,13 +16,14 @@ from aiohttp import web
 from padless.agents.calls import CallRefused, ChatCall, Exchange
 from padless.agents.requests import ChatRequest, parse_request
 from padless.agents.responses import format_completion, format_error, format_stream
+from padless.chat.images import ChatImages
 from padless.engines.background import BackgroundLoop
 from padless.errors import first_line
 from padless.parallel.ranks import Ranks
 from padless.paths import raise_open_file_limit
 
 HOST = "127.0.0.1"
-MAX_BODY_BYTES = 16 << 20  # about four million tokens of English
+MAX_BODY_BYTES = 64 << 20  # an agent sends all its screenshots with every call
 BACKLOG = 4096  # connections that wait to be accepted, since all of a step's agents start at once
 REDACTED_KEY = b"***"
 
@@ -90,12 +91,13 @@ class _Server(web.Server):
 class Endpoint:
     """One rank's OpenAI-compatible server, which listens on a free loopback port from a background thread.
 
-    `model` is the name that it gives the policy. Call its methods from any other thread.
+    `model` is the name that it gives the policy, and `images` takes the images that agents send. Call its
+    methods from any other thread.
     """
 
-    def __init__(self, model: str, ranks: Ranks) -> None:
+    def __init__(self, model: str, ranks: Ranks, images: ChatImages | None = None) -> None:
         raise_open_file_limit()
-        self.model = model
+        self.model, self._images = model, images
         self._created = int(time.time())
         self._keys: dict[str, _KeyState] = {}
         self._loop = BackgroundLoop(ranks)
@@ -175,7 +177,10 @@ class Endpoint:
     async def _complete(self, request: web.BaseRequest, key: str) -> web.StreamResponse:
         # An agent's tool may print the key, as `env` does, and messages are logged.
         body = (await _read_body(request)).replace(key.encode(), REDACTED_KEY)
-        parsed = parse_request(body)
+        if b'"image_url"' in body:  # decoding images must not hold up other episodes' calls
+            parsed = await asyncio.to_thread(parse_request, body, self._images)
+        else:
+            parsed = parse_request(body, self._images)
         state = self._get_state(key)
         answer = state.find_retried(hash(body), request.headers.get("x-stainless-retry-count", "0") != "0")
         if not answer:

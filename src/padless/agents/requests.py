@@ -5,13 +5,19 @@ Every parameter is honoured, overridden by the run's settings, without effect on
 
 import json
 import re
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
 from padless.agents.calls import CallRefused, ChatCall
+from padless.chat.held_images import CannotSeeImages, HeldImages, mark_and_hold
+from padless.chat.images import ChatImages
 from padless.chat.messages import REASONING_FIELDS, Message
+from padless.errors import UserError
+from padless.images.identity import MARKER_START, without_markers
 
 MAX_CHOICES = 128  # OpenAI's limit for `n`
 MAX_STOP_STRINGS = 16
+MAX_IMAGES = 500  # in one request
 ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 
 HONOURED = frozenset(
@@ -57,8 +63,34 @@ class ChatRequest(NamedTuple):
     uses_functions: bool  # whether the client uses `functions`, the predecessor of `tools`
 
 
-def parse_request(body: bytes) -> ChatRequest:
-    """Parse a request, or raise `CallRefused`."""
+@dataclass
+class _ImageReader:
+    """Adds the images of one request to the run's store. It never reads a local file."""
+
+    images: ChatImages
+    held: HeldImages = field(default_factory=dict)
+    why_blind: str | None = None
+    count: int = 0
+
+    def mark(self, part: dict[str, Any], param: str) -> str:
+        """Return the marker of an `image_url` part."""
+        url = _typed(_typed(part.get("image_url"), dict, param).get("url"), str, f"{param}.url")
+        if not url.startswith(("data:", "http://", "https://")):
+            _refuse(f"{param}.url", 'must be a data URL, as in "data:image/png;base64,..."')
+        self.count += 1
+        if self.count > MAX_IMAGES:
+            _refuse("messages", f"may have at most {MAX_IMAGES} images")
+        try:
+            return mark_and_hold(self.images, self.held, url)
+        except CannotSeeImages as error:
+            self.why_blind = str(error)
+            return ""
+        except UserError as error:
+            raise CallRefused(f"`{param}` is unusable: {error}", param, "invalid_image") from None
+
+
+def parse_request(body: bytes, images: ChatImages | None = None) -> ChatRequest:
+    """Parse a request and add its images to `images`, or raise `CallRefused`."""
     try:
         request = json.loads(body, parse_constant=_refuse_constant)
     except (ValueError, RecursionError) as error:
@@ -73,8 +105,9 @@ def parse_request(body: bytes) -> ChatRequest:
     messages = _typed(request.get("messages"), list, "messages") or _refuse("messages", "is empty")
     uses_functions = "functions" in request
     limits = [_read_count(request, name) for name in ("max_tokens", "max_completion_tokens")]
+    reader = _ImageReader(images or ChatImages())
     call = ChatCall(
-        messages=[_read_message(message, f"messages[{index}]") for index, message in enumerate(messages)],
+        messages=[_read_message(each, f"messages[{index}]", reader) for index, each in enumerate(messages)],
         tools=_read_tools(request) or None,
         stop=_read_stop(request.get("stop", [])),
         max_tokens=min(filter(None, limits), default=None),
@@ -82,22 +115,25 @@ def parse_request(body: bytes) -> ChatRequest:
         parallel_tool_calls=_read_flag(request, "parallel_tool_calls", True) and not uses_functions,
         logprobs=_read_flag(request, "logprobs"),
         template_kwargs=_read_template_kwargs(request),
+        images=reader.held,
+        why_blind=reader.why_blind,
     )
     stream_options = _typed(request.get("stream_options", {}), dict, "stream_options")
     include_usage = _read_flag(stream_options, "include_usage")
     return ChatRequest(call, _read_flag(request, "stream"), include_usage, uses_functions)
 
 
-def _read_message(message: Any, param: str) -> Message:
+def _read_message(message: Any, param: str, reader: _ImageReader) -> Message:
     """Return a message with a string as its content, and only the fields that a chat template reads."""
     role, content = _typed(message, dict, param).get("role"), message.get("content")
     if role not in ROLES:
         _refuse(f"{param}.role", f"must be one of {', '.join(ROLES)}")
-    if len(message) == 2 and type(content) is str and role in ROLES[:4]:  # most of a long history
-        return message
+    if len(message) == 2 and type(content) is str and role in ROLES[:4] and MARKER_START not in content:
+        return message  # most of a long history
     if content is None and role in ("assistant", "function"):
         content = message.get("refusal") or ""
-    result = {"role": role, "content": _read_content(content, f"{param}.content")}
+    text = _read_content(content, f"{param}.content", None if role == "assistant" else reader)
+    result = {"role": role, "content": text}
     if message.get("name") is not None:
         result["name"] = _typed(message["name"], str, f"{param}.name")
     if role == "tool":
@@ -106,9 +142,9 @@ def _read_message(message: Any, param: str) -> Message:
         result |= {"role": "tool", "tool_call_id": _typed(message.get("name"), str, f"{param}.name")}
     elif role == "assistant":
         if message.get("audio"):
-            _refuse(f"{param}.audio", "is not supported: the model reads only text")
-        if field := next(filter(message.get, REASONING_FIELDS), None):
-            result["reasoning_content"] = _typed(message[field], str, f"{param}.{field}")
+            _refuse(f"{param}.audio", "is not supported: the model reads no audio")
+        if name := next(filter(message.get, REASONING_FIELDS), None):
+            result["reasoning_content"] = _typed(message[name], str, f"{param}.{name}")
         calls = _typed(message.get("tool_calls") or [], list, f"{param}.tool_calls")
         if function := message.get("function_call"):
             name = _typed(function, dict, f"{param}.function_call").get("name")
@@ -118,15 +154,20 @@ def _read_message(message: Any, param: str) -> Message:
     return result
 
 
-def _read_content(content: Any, param: str) -> str:
+def _read_content(content: Any, param: str, reader: _ImageReader | None) -> str:
+    """Join a message's parts into one string. Without a `reader`, images are refused."""
     if not isinstance(content, list):
         return _typed(content, str, param)
     texts = []
     for index, part in enumerate(content):
         kind = _typed(part, dict, f"{param}[{index}]").get("type")
-        if kind not in ("text", "refusal"):
-            _refuse(f"{param}[{index}]", f"has the type {str(kind)[:40]!r}, but the model reads only text")
-        texts.append(_typed(part.get(kind), str, f"{param}[{index}].{kind}"))
+        if kind == "image_url" and reader:
+            texts.append(reader.mark(part, f"{param}[{index}].image_url"))
+        elif kind in ("text", "refusal"):
+            texts.append(_typed(part.get(kind), str, f"{param}[{index}].{kind}"))
+        else:
+            allowed = "only text and image_url parts" if reader else "only text in an assistant message"
+            _refuse(f"{param}[{index}]", f"has the type {str(kind)[:40]!r}, but padless reads {allowed}")
     return "".join(texts)
 
 
@@ -136,7 +177,7 @@ def _read_tool_call(call: Any, param: str) -> dict[str, Any]:
     return {
         "id": _typed(call.get("id"), str, f"{param}.id"),
         "type": "function",
-        "function": {"name": function["name"], "arguments": arguments},
+        "function": {"name": without_markers(function["name"]), "arguments": arguments},
     }
 
 
@@ -212,7 +253,7 @@ def _read_flag(fields: dict[str, Any], name: str, default: bool = False) -> bool
 def _typed(value: Any, kind: type, param: str) -> Any:
     if type(value) is not kind:  # unlike `isinstance`, this tells true from 1
         _refuse(param, f"must be {_TYPE_NAMES[kind]}")
-    return value
+    return without_markers(value) if kind is str else value
 
 
 def _refuse(param: str, problem: str) -> NoReturn:

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from padless.batch import Messages, ToolCall
 from padless.chat.messages import Message, convert_arguments
 from padless.chat.transcript import EncodedPrompt, EpisodeStart, Transcript, TranscriptFactory, strip_stop
+from padless.images.identity import without_markers
 
 _MAX_CACHED_TOOL_SETS = 64
 _DEVELOPER_ROLE = re.compile("[\"']developer[\"']")  # in quotes, since a template's prose may have the word
@@ -92,7 +93,7 @@ class AgentTranscript(Transcript):
         uses_tools = role == "tool" or message.get("tool_calls")
         reply_format = self._factory.tool_format if uses_tools else self._format
         if self._history:
-            reply_format.check_role(role)
+            reply_format.check_message(message | {"role": role})
         if role == "assistant":
             [parsed] = convert_arguments(dict, [message])
             calls = [
@@ -130,7 +131,7 @@ class AgentTranscriptFactory:
 
     def _start(self, settings: str) -> AgentTranscript:
         """Return an empty conversation. `settings` is `[tools, template variables]` as JSON."""
-        tools, template_kwargs = json.loads(settings)
+        tools, template_kwargs = without_markers(json.loads(settings))
         return AgentTranscript(self._factory.with_tools(tools) if tools else self._factory, template_kwargs)
 
 

@@ -32,6 +32,7 @@ from padless.chat.tokenizer import ChatTokenizer
 from padless.chat.tool_calls import ONE_CALL, ParsedCall
 from padless.config import DataConfig
 from padless.errors import UserError
+from padless.images.identity import MARKER_START
 
 UNKNOWN_TOOL = "unknown"  # the name given to a call whose name cannot be parsed
 _MAX_CACHED_STARTS = 256  # enough for all the groups whose environments may be resetting at one time
@@ -116,7 +117,12 @@ class PromptEncoder:
 
     def _tokenise(self, text: str) -> _Piece:
         valid = text.encode(errors="replace").decode()  # a tool's output may hold a lone surrogate
-        ids = self.escaper.encode(valid) if has_placeholder(valid) else self.chat.encode([valid])[0]
+        if not has_placeholder(valid):
+            ids = self.chat.encode([valid])[0]
+        elif MARKER_START in valid:
+            ids = self.chat.images.encode(valid, self.escaper.encode)
+        else:
+            ids = self.escaper.encode(valid)
         return _Piece(text, np.array(ids, np.int64))
 
 
@@ -179,7 +185,7 @@ class Transcript:
         """Add the environment's answer to a reply, such as tool results or a user message."""
         messages = to_messages(messages, "user", "The observation")
         for message in messages:
-            self._format.check_role(message["role"])
+            self._format.check_message(message)
         self._append_messages(messages)
 
     @property

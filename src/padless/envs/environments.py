@@ -10,18 +10,25 @@ from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from inspect import Parameter
+from pathlib import Path
 from typing import Any
 
 from padless.batch import Example, Messages, Reply, ToolCall
 from padless.chat.fields import is_null
+from padless.chat.held_images import CannotSeeImages, HeldImages, mark_and_hold
+from padless.chat.images import has_marker, to_parts
+from padless.chat.transcript import restore_dialogue
 from padless.config import EnvConfig, validate
 from padless.data.tokenise import REWARD_ARGUMENTS
 from padless.envs.run_context import RunContext, excerpt
 from padless.envs.semaphore import FutureSemaphore, Permit
 from padless.envs.tools import ToolCallCounter, accepts_arguments, build_tool_schema
 from padless.errors import UserError
+from padless.images.identity import MARKER_START, without_markers
 from padless.worker.client import CallFailed, CallTimedOut, Worker, WorkerEnded
+from padless.worker.images import MediaPart
 from padless.worker.protocol import (
     NO_ARGUMENTS,
     NO_URL,
@@ -30,6 +37,7 @@ from padless.worker.protocol import (
     EnvInterface,
     InstanceSettings,
     OverlongText,
+    is_text_block,
     limit_length,
 )
 
@@ -55,6 +63,7 @@ _GYM_HINTS = {
 
 # A generator that yields each future that it must wait for. `_drive` runs it.
 Coroutine = Generator[Future[Any], None, Any]
+MarkImage = Callable[[MediaPart], str]  # stores an image, and returns its marker
 
 
 @dataclass(frozen=True)
@@ -69,6 +78,7 @@ class EnvResult:
     tool_errors: int = 0
     seconds: float = 0.0  # spent in user code, without the time in the queue
     extra: dict[str, Any] = field(default_factory=dict)  # what an agent returned beside its `score`
+    images: HeldImages = field(default_factory=dict)  # those in `opening` or `messages`
 
     @property
     def is_too_long(self) -> bool:
@@ -85,6 +95,7 @@ class EpisodeFailed(EnvironmentFailed):
     """An agent or environment raised or timed out in one episode, which `env.max_failed` may leave out."""
 
     messages: Messages | None = None  # the conversation so far, for the log
+    images: HeldImages | None = None  # those in `messages`
     handle: int | None = None  # of the environment object, which is still to be closed
 
 
@@ -109,7 +120,7 @@ class Environments:
         self._max_characters = MAX_CHARACTERS_PER_TOKEN * (context.max_length or math.inf)
 
         settings = InstanceSettings(cfg.main_thread or cfg.concurrency == 1, self._max_characters)
-        self.worker = Worker(gpu)
+        self.worker = Worker(gpu, context.images.store)
         weakref.finalize(self, self.worker.close)
         try:
             if self.is_agent:
@@ -214,8 +225,10 @@ class Environments:
 
     def _reset(self, handle: int, example: Example, seed: int) -> Coroutine:
         arguments = self._start_arguments(example, seed, {})
-        opening, seconds = yield from self._call(handle, "reset", arguments, _parse_reset_result)
-        return EnvResult(opening, seconds=seconds)
+        images, mark = self._collect_images()
+        parse = partial(_parse_reset_result, mark)
+        opening, seconds = yield from self._call(handle, "reset", arguments, parse)
+        return EnvResult(opening, seconds=seconds, images=images)
 
     def _run_agent(self, example: Example, seed: int, endpoint: dict[str, str]) -> Coroutine:
         request = ("run_agent", self._start_arguments(example, seed, endpoint), self.cfg.timeout)
@@ -247,13 +260,58 @@ class Environments:
         if not any(kind == Parameter.VAR_KEYWORD for _, kind, _ in parameters):
             row = {name: row[name] for name, *_ in named if name in row}
         positional = [name for name, kind, _ in named if kind == Parameter.POSITIONAL_ONLY and name in row]
-        return CallArguments(row, positional)
+        if not context.images.store:
+            return CallArguments(row, positional)
+        prompt_names = row.keys() & {"prompt", *context.prompt_columns}
+        # An agent that names the column with the images puts them into its messages itself.
+        names_images = any(MARKER_START in str(row.get(name)) for name, *_ in named if name not in prompt_names)
+        if self.is_agent and prompt_names:
+            row |= dict.fromkeys(prompt_names, self._openai_prompt(example, with_columns=not names_images))
+        return CallArguments(context.with_image_handles(row), positional, has_images=True)
+
+    def _openai_prompt(self, example: Example, with_columns: bool) -> str | list[dict[str, Any]]:
+        """Return an agent's prompt, as messages or one message's content, with images as `image_url` parts.
+
+        `with_columns` adds the images of the row's image columns, where the model would be shown them.
+        """
+        prompt, store = example.prompt, self._context.images.store
+        if with_columns and has_marker(messages := restore_dialogue(example).prompt):
+            prompt = messages[-1]["content"] if isinstance(prompt, str) else messages
+
+        def convert(content: str) -> Any:
+            if MARKER_START not in content:
+                return content
+            return to_parts(content, lambda key: {"type": "image_url", "image_url": {"url": store.data_url(key)}})
+
+        if isinstance(prompt, str):
+            return convert(prompt)
+        return [message | {"content": convert(message["content"])} for message in prompt]
+
+    def _collect_images(self) -> tuple[HeldImages, MarkImage]:
+        """Return an empty collection, and a function that adds an image of user code's result to it."""
+        held: HeldImages = {}
+
+        def mark(part: MediaPart) -> str:
+            if "image" not in part.kind:
+                noun = "audio" if "audio" in part.kind else "a video"
+                raise _InvalidResult(f"returned {noun}, but padless shows a model only text and images.")
+            # An MCP result may come from another machine, so only transformers' form may name a local file.
+            folder = Path() if "image" in part.fields else None
+            try:
+                return mark_and_hold(self._context.images, held, part.fields, folder)
+            except CannotSeeImages as error:
+                raise _InvalidResult(f"returned an image. {error}") from None
+            except UserError as error:
+                raise _UnusableImage(f"returned an unusable image: {error}") from None
+
+        return held, mark
 
     def _step(self, handle: int, reply: Reply) -> Coroutine:
         arguments = CallArguments({"reply": reply.text}, ["reply"])
-        result, seconds = yield from self._call(handle, "step", arguments, _parse_step_result)
+        images, mark = self._collect_images()
+        result, seconds = yield from self._call(handle, "step", arguments, partial(_parse_step_result, mark))
         messages, reward, done = result
-        return EnvResult(messages=messages, reward=reward, done=done, seconds=seconds)
+        return EnvResult(messages=messages, reward=reward, done=done, seconds=seconds, images=images)
 
     def _finish(self, handle: int) -> Coroutine:
         if not self.has_get_reward:
@@ -276,15 +334,17 @@ class Environments:
         """Run a reply's tool calls in order. A reply without any ends the episode."""
         messages, num_errors, total_seconds = [], 0, 0.0
         characters_left = self._max_characters  # the limit covers all of a reply's results together
+        images, mark = self._collect_images()
         for call in reply.calls:
-            text, error, seconds = yield from self._run_tool_call(handle, call)
+            text, error, seconds = yield from self._run_tool_call(handle, call, mark)
             if error is not None:
                 num_errors += 1
-                text = str({"error": error})
+                text = without_markers(str({"error": error}))
                 if isinstance(error, OverlongText):
                     text = OverlongText(text)
             text = limit_length(text, characters_left)
-            messages.append({"role": "tool", "name": call.name, "tool_call_id": call.id, "content": text})
+            name = without_markers(call.name)
+            messages.append({"role": "tool", "name": name, "tool_call_id": call.id, "content": text})
             characters_left -= len(text)
             total_seconds += seconds
         return EnvResult(
@@ -293,16 +353,17 @@ class Environments:
             tool_calls=len(reply.calls),
             tool_errors=num_errors,
             seconds=total_seconds,
+            images=images,
         )
 
-    def _run_tool_call(self, handle: int, call: ToolCall) -> Coroutine:
+    def _run_tool_call(self, handle: int, call: ToolCall, mark: MarkImage) -> Coroutine:
         """Run one tool call. Return (result text, None, seconds), or (None, error for the model, seconds)."""
         tool = next((tool for tool in self._interface.tools if tool.name == call.name), None)
         if call.error is not None or not tool:
             return None, call.error or f"Tool {call.name} not found.", 0.0
         try:
-            arguments = CallArguments(call.arguments, [])
-            text, seconds = yield from self._call(handle, "tool", arguments, _parse_tool_result, call.name)
+            arguments, parse = CallArguments(call.arguments, []), partial(_parse_tool_result, mark)
+            text, seconds = yield from self._call(handle, "tool", arguments, parse, call.name)
         except CallFailed as failure:
             if accepts_arguments(tool, call.arguments):  # otherwise the model is at fault, not the tool
                 error_type, explanation = failure.reason.partition(":")[0], self._explain(call.name, failure)
@@ -344,14 +405,16 @@ class Environments:
         """Wait for a call of the user's function `name`, and return `(parse(result), seconds)`.
 
         If it raises or times out, this raises `EpisodeFailed`, or `CallFailed` for a tool, since the episode
-        can then go on. An unusable result or a dead subprocess raises `EnvironmentFailed`.
+        can then go on. A broken image fails the episode too. Any other unusable result, or a dead subprocess,
+        raises `EnvironmentFailed`.
         """
         yield future
         try:
             result, seconds = future.result()
             return parse(result), seconds
         except _InvalidResult as error:
-            raise EnvironmentFailed(f"{self._label(name)} {error}") from None
+            failure = EpisodeFailed if isinstance(error, _UnusableImage) else EnvironmentFailed
+            raise failure(f"{self._label(name)} {error}") from None
         except WorkerEnded as error:
             raise EnvironmentFailed(self._explain(name, error)) from error
         except CallFailed as error:
@@ -414,18 +477,22 @@ class _InvalidResult(Exception):
     """
 
 
-def _parse_reset_result(result: Any) -> str | None:
-    """Return the text that `reset` adds to the prompt, if any."""
-    text = _extract_text(result)
+class _UnusableImage(_InvalidResult):
+    """An image is broken or too large, which may be so in a single episode."""
+
+
+def _parse_reset_result(mark: MarkImage, result: Any) -> str | None:
+    """Return the text and images that `reset` adds to the prompt, if any."""
+    text = _read_content(result, mark)
     if result is not None and text is None:
-        problem = f"must return text or None, not {excerpt(result)}."
+        problem = f"must return text, images or None, not {excerpt(result)}."
         if isinstance(result, list) and len(result) == 2:
             problem += " If that is gym's (observation, info), return only the observation."
         raise _InvalidResult(problem)
     return text
 
 
-def _parse_step_result(result: Any) -> tuple[Messages, float, bool]:
+def _parse_step_result(mark: MarkImage, result: Any) -> tuple[Messages, float, bool]:
     """Return the observation as messages, the reward, and whether the episode is done."""
     length = len(result) if isinstance(result, list) else 0  # the worker sends a tuple as a list
     if length != 3:
@@ -436,7 +503,7 @@ def _parse_step_result(result: Any) -> tuple[Messages, float, bool]:
     observation, reward, done = result
     if done not in (True, False):
         raise _InvalidResult(f"must return True or False as done, not {excerpt(done)}.")
-    return _parse_observation(observation, bool(done)), _parse_reward(reward), bool(done)
+    return _parse_observation(observation, bool(done), mark), _parse_reward(reward), bool(done)
 
 
 def _parse_reward(reward: Any) -> float:
@@ -465,46 +532,54 @@ def _to_json(value: Any) -> Any:
     return json.loads(json.dumps(value, default=repr), parse_constant=lambda _: None)
 
 
-def _parse_tool_result(result: Any) -> str:
-    text = _extract_text(result)
-    if text is None:
-        raise _InvalidResult(
-            f"returned {excerpt(result)}, but padless can show the model only text. "
-            "Return a string, or a list of text blocks."
-        )
+def _parse_tool_result(mark: MarkImage, result: Any) -> str:
+    text = _read_content(result, mark)
+    assert text is not None, "the worker turns all but a tool's images into text"
     return text
 
 
-def _parse_observation(observation: Any, done: bool) -> Messages:
+def _parse_observation(observation: Any, done: bool, mark: MarkImage) -> Messages:
     if done and observation in (None, "", []):
         return []
     if isinstance(observation, str):
-        return [{"role": "user", "content": observation}]
+        return [{"role": "user", "content": _read_content(observation, mark)}]
     if not (isinstance(observation, list) and observation):
         raise _InvalidResult(
-            f"must return text or a list of messages as the observation, not {excerpt(observation)}. "
+            f"must return text, images or a list of messages as the observation, not {excerpt(observation)}. "
             "The observation may be None only when the episode is done."
         )
-    return [_parse_message(message) for message in observation]
+    return [_parse_message(message, mark) for message in observation]
 
 
-def _parse_message(message: Any) -> dict[str, Any]:
-    content = _extract_text(message.get("content")) if isinstance(message, dict) else None
+def _parse_message(message: Any, mark: MarkImage) -> dict[str, Any]:
+    content = _read_content(message.get("content"), mark) if isinstance(message, dict) else None
     if content is None:
         raise _InvalidResult(
-            f"must give each message a role and text as its content, not {excerpt(message)}."
+            f"must give each message a role and text or images as its content, not {excerpt(message)}."
         )
     if message.get("role") not in OBSERVATION_ROLES:
         raise _InvalidResult(
             f"returned a message with the role {excerpt(message.get('role'))}. Use one of "
             f"{', '.join(OBSERVATION_ROLES)}: only the model writes assistant turns."
         )
-    return _to_json(message | {"content": ""}) | {"content": content}
+    return without_markers(_to_json(message | {"content": ""})) | {"content": content}
 
 
-def _extract_text(content: Any) -> str | None:
-    """Return a string as it is, a list of text blocks joined, and None for anything else."""
-    if isinstance(content, list) and all(isinstance(b, dict) and b.get("type") == "text" for b in content):
-        texts = [block.get("text") for block in content]
-        return "".join(texts) if all(isinstance(text, str) for text in texts) else None
-    return content if isinstance(content, str) else None
+def _read_content(content: Any, mark: MarkImage) -> str | None:
+    """Return a string, an image or a list of content parts as one string, and None for anything else."""
+    if isinstance(content, str):
+        text = without_markers(content)
+        return OverlongText(text) if isinstance(content, OverlongText) else text
+    parts = content if isinstance(content, list) else [content]
+    has_images = any(isinstance(part, MediaPart) for part in parts)
+    texts = []
+    for part in parts:
+        if isinstance(part, MediaPart):
+            texts.append(mark(part))
+        elif isinstance(content, list) and is_text_block(part):
+            texts.append(without_markers(part["text"]))
+        elif has_images and isinstance(part, str):
+            texts.append(without_markers(part))
+        else:
+            return None
+    return "".join(texts)

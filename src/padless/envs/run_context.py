@@ -4,14 +4,18 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from math import ceil
 from types import SimpleNamespace
+from typing import Any
 
 from padless.batch import Example
+from padless.chat.images import ChatImages
 from padless.chat.tokenizer import ChatTokenizer
 from padless.config import DataConfig, EnvConfig
 from padless.errors import UserError
 from padless.terminal import is_main_rank, printable
+from padless.worker.images import ImageHandle
 
 # sqlite, `signal` and asyncio word their errors like this when they are used on the wrong thread.
 _THREAD_ERROR = re.compile(r"(same|main|different|loop in) thread|threaded")
@@ -33,6 +37,14 @@ class RunContext:
     # `data.sources.<name>.env.timeout`.
     data: DataConfig = field(default_factory=DataConfig)
     env: EnvConfig = field(default_factory=EnvConfig)
+
+    @cached_property
+    def images(self) -> ChatImages:
+        return self.chat.images if self.chat else ChatImages()
+
+    def with_image_handles(self, value: Any) -> Any:
+        """Return a prompt, row or messages for user code, which gets a PIL image for each of its images."""
+        return self.images.unmark(value, lambda key: ImageHandle(key, self.images.store[key].size))
 
     def trainer_state(self, steps_done: int) -> SimpleNamespace:
         """Return a stand-in for `transformers.TrainerState`, for a reward function's `trainer_state`.

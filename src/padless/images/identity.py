@@ -12,6 +12,7 @@ replace an image's ids fails on the negative numbers, instead of showing the mod
 
 import hashlib
 import re
+from typing import Any
 
 import numpy as np
 
@@ -51,6 +52,15 @@ def is_marked(text: str) -> bool:
 def marked_keys(text: str) -> list[int]:
     """Return the key of each image in a text, in order."""
     return [int(key, 16) for key in MARKER.findall(text)]
+
+
+def without_markers(value: Any) -> Any:
+    """Return a nested value in which no string can pass for an image: U+FFFD replaces a marker's start."""
+    if isinstance(value, str):
+        return value.replace(MARKER_START, "\ufffd") if MARKER_START in value else value
+    if isinstance(value, dict):
+        return {without_markers(name): without_markers(item) for name, item in value.items()}
+    return list(map(without_markers, value)) if isinstance(value, list) else value
 
 
 def image_token_ids(key: int, count: int) -> Tokens:

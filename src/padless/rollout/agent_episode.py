@@ -29,6 +29,7 @@ from padless.chat.transcript import restore_dialogue
 from padless.engines.interface import Request, derive_seed
 from padless.envs.environments import MAX_CHARACTERS_PER_TOKEN, EnvResult, EpisodeFailed
 from padless.errors import UserError
+from padless.images.identity import without_markers
 from padless.rollout.episode import (
     BackgroundRequest,
     EnvSpec,
@@ -152,6 +153,8 @@ class _EpisodeCalls:
     def _accept(self, exchange: Exchange) -> list[BackgroundRequest]:
         """Return the requests that sample a call's replies, or raise `CallRefused`."""
         env, asked = self._env, exchange.call
+        if asked.why_blind:
+            raise UserError(f"The agent sent an image. {asked.why_blind}")
         if len(self._turns) + asked.n > env.max_turns:
             self._is_out_of_turns = True
             setting = f"{env.environments.cfg.key('max_turns')}={env.max_turns}"
@@ -271,6 +274,7 @@ class _EpisodeCalls:
             seconds=result.seconds,
             turn_rewards=(*[0.0] * (len(turns) - 1), result.reward or 0.0) if turns else (),
             forfeits=error is not None,
+            images={key: image for turn in turns for key, image in turn.call.exchange.call.images.items()},
         )
 
     def _find_limit(self, ends: set[str]) -> End | None:
@@ -297,6 +301,7 @@ class _EpisodeCalls:
             has_raised = isinstance(cause, CallFailed) and not isinstance(cause, CallTimedOut)
             if not (turns and has_raised and (limit := self._find_limit(ends))):
                 error.messages = turns[-1].transcript.messages if turns else None
+                error.images = turns[-1].call.exchange.call.images if turns else None
                 raise
             # The model ran into a limit. Leaving the episode out would let it escape a bad reward that way.
             error_type = ": ".join(str(error).split(": ")[:2])  # as in "run() in a.py failed: KeyError"
@@ -347,5 +352,5 @@ def _log_records(turns: list[_Turn]) -> tuple[dict[str, Any], ...]:
             "sampled_tokens": len(turn.request.ids),
             "finish_reason": turn.choice and turn.choice.finish_reason,
         }
-        records.append(record | ({"tools": tools} if tools and parent is None else {}))
+        records.append(record | ({"tools": without_markers(tools)} if tools and parent is None else {}))
     return tuple(records)

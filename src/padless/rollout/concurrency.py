@@ -190,7 +190,7 @@ class _Cohort:
                 if not environments.cfg.max_failed:
                     raise
                 if member.end != "failed":  # in place, since the episode's coroutine may have returned it
-                    error.messages = completion.messages
+                    error.messages, error.images = completion.messages, member.images
                     vars(member).update(vars(failed_episode(completion.example, error)))
         yield environments.release([], self._permit)
 

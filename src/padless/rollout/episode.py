@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from padless.batch import EARLY_ENDS, Completion, End, Episode, Example, Tokens, Turn, merge_turns
+from padless.chat.held_images import HeldImages
 from padless.chat.transcript import TranscriptFactory
 from padless.config import RolloutConfig
 from padless.engines.interface import Detokenizer, Request, SamplingFilter, derive_seed
 from padless.envs.environments import Environments, EnvResult, EpisodeFailed
+from padless.images.identity import without_markers
 from padless.rollout.missing_scores import forfeit
 
 
@@ -97,6 +99,7 @@ def run_episode(
                 result = yield env.environments.step(handle, reply)
             except EpisodeFailed as error:
                 error.messages = transcript.messages  # so that the log shows the reply that caused it
+                error.images = _held_images(results)
                 raise
             results.append(result)
             if result.messages:
@@ -125,6 +128,7 @@ def run_episode(
         tool_errors=sum(result.tool_errors for result in results),
         seconds=sum(result.seconds for result in results),
         turn_rewards=_turn_rewards(results, len(requests)),
+        images=_held_images(results),
     )
 
 
@@ -132,7 +136,7 @@ def decode_completion(ids: list[int], detokenizer: Detokenizer, stop_strings: li
     """Return a completion's text, without its stop token and cut before its first stop string."""
     if ids and ids[-1] in detokenizer.stop_ids:
         ids = ids[:-1]
-    text = detokenizer.decode(ids)
+    text = without_markers(detokenizer.decode(ids))
     return text[: min((text.index(stop) for stop in stop_strings if stop in text), default=len(text))]
 
 
@@ -153,6 +157,10 @@ def build_episode(
         versions=tuple(request.weight_version for request in requests if request.weight_version is not None),
         completion=Completion(example, text, ids, end != "done", turns, **completion_fields),
     )
+
+
+def _held_images(results: list[EnvResult]) -> HeldImages:
+    return {key: image for result in results for key, image in result.images.items()}
 
 
 def _turn_rewards(results: list[EnvResult], turns: int) -> tuple[float, ...]:

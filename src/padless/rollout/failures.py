@@ -19,7 +19,7 @@ def failed_episode(example: Example, error: EpisodeFailed) -> Episode:
     completion = Completion(
         example, "", [], True, messages=error.messages or [], environment=error.handle, error=str(error)
     )
-    return Episode((), np.zeros(0, np.float32), "failed", completion=completion)
+    return Episode((), np.zeros(0, np.float32), "failed", completion=completion, images=error.images or {})
 
 
 @dataclass

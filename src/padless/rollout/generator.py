@@ -27,10 +27,12 @@ from padless.engines.interface import (
 from padless.envs.environments import EpisodeFailed
 from padless.errors import UserError
 from padless.images.identity import has_images, image_keys
+from padless.images.store import ImageStore
 from padless.parallel.ranks import Ranks
 from padless.rollout.concurrency import manage_instances, run_episodes, run_episodes_async
 from padless.rollout.episode import EnvSpec, EpisodeCoroutine, SamplingSettings, run_episode
 from padless.rollout.failures import failed_episode
+from padless.rollout.image_exchange import exchange_images
 from padless.rollout.rollout import Rollout
 
 ENDS = get_args(End)
@@ -110,7 +112,10 @@ class RolloutGenerator:
             if not isinstance(self.engine, RemoteEngine) and any(map(has_images, prompts)):
                 own = {n // group_size for n, rank in enumerate(episode_ranks) if rank == self.ranks.rank}
                 self.prepare_images([key for number in sorted(own) for key in image_keys(prompts[number])])
-            episodes = iter(all_gather_episodes(local_episodes(), episode_ranks, self.ranks))
+            gathered = all_gather_episodes(local_episodes(), episode_ranks, self.ranks)
+            if self.ranks.size > 1 and any(episode.images for episode in gathered):
+                exchange_images(gathered, self._image_store, self.ranks)
+            episodes = iter(gathered)
             groups = [
                 [replace(e, example=x, source=x.source, index=x.index) for e in islice(episodes, group_size)]
                 for x in examples
@@ -167,6 +172,11 @@ class RolloutGenerator:
             episode = failed_episode(example, error)
         self.on_episode_end()
         return episode
+
+    @property
+    def _image_store(self) -> ImageStore:
+        """The store of the images that environments and agents return, which all datasets share."""
+        return next(filter(None, self.env_specs.values())).transcripts.chat.images.store
 
     def _env_spec(self, example: Example) -> EnvSpec | None:
         return self.env_specs.get(example.source, self.env_specs.get(""))
@@ -254,6 +264,7 @@ def pack_episodes(episodes: list[Episode]) -> Arrays:
             len(episode.versions),
             len(episode.turn_rewards),
             episode.forfeits,
+            len(episode.images),
         )
         for episode in episodes
     ]
@@ -265,16 +276,19 @@ def pack_episodes(episodes: list[Episode]) -> Arrays:
         np.array(bounds, np.int64),
         np.concatenate([np.zeros(0, np.int64), *(sequence.tokens for sequence in sequences)]),
         np.concatenate([np.zeros(0, np.float32), *(episode.logprobs for episode in episodes)]),
-        np.array([version for episode in episodes for version in episode.versions], np.int64),
+        np.array([number for episode in episodes for number in (*episode.versions, *episode.images)], np.int64),
         np.array([reward for episode in episodes for reward in episode.turn_rewards], np.float64),
     )
 
 
 def unpack_episodes(arrays: Arrays, rank: int) -> Iterator[Episode]:
-    """Yield the episodes that `pack_episodes` flattened. Their tokens and log-probs are views of `arrays`."""
-    scalars, all_bounds, tokens, logprobs, all_versions, all_rewards = arrays
-    bounds, versions, rewards = (iter(array.tolist()) for array in (all_bounds, all_versions, all_rewards))
-    for row in scalars.reshape(-1, 9).tolist():
+    """Yield the episodes that `pack_episodes` flattened. Their tokens and log-probs are views of `arrays`.
+
+    Their `images` have only keys, until `exchange_images` fills them in.
+    """
+    scalars, all_bounds, tokens, logprobs, all_numbers, all_rewards = arrays
+    bounds, numbers, rewards = (iter(array.tolist()) for array in (all_bounds, all_numbers, all_rewards))
+    for *row, num_images in scalars.reshape(-1, 10).tolist():
         num_sequences, end, calls, errors, entropy, seconds, num_versions, num_rewards, forfeits = row
         sequences = []
         for num_replies in islice(bounds, int(num_sequences)):
@@ -291,8 +305,9 @@ def unpack_episodes(arrays: Arrays, rank: int) -> Iterator[Episode]:
             tool_errors=int(errors),
             seconds=seconds,
             rank=rank,
-            versions=tuple(islice(versions, int(num_versions))),
+            versions=tuple(islice(numbers, int(num_versions))),
             turn_rewards=tuple(islice(rewards, int(num_rewards))),
             forfeits=bool(forfeits),
+            images=dict.fromkeys(islice(numbers, int(num_images))),
         )
         logprobs = logprobs[num_sampled:]

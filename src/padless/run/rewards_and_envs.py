@@ -171,7 +171,7 @@ class RewardsAndEnv:
                 f"An agent writes its own system message, so set {data.key('system_prompt')}=null."
             )
         if AgentEpisodes not in self._loaded:
-            endpoint = Endpoint(self.job.cfg.model.name_or_path, self._ranks)
+            endpoint = Endpoint(self.job.cfg.model.name_or_path, self._ranks, self.job.chat.images)
             self._resources.callback(endpoint.close)
             self._loaded[AgentEpisodes] = endpoint, cache(self._warn)
         endpoint, warn_once = self._loaded[AgentEpisodes]

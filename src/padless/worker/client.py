@@ -21,6 +21,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from padless.errors import UserError
+from padless.images.store import ImageStore
 from padless.terminal import printable
 from padless.worker.parent_watchdog import build_watchdog_command
 from padless.worker.protocol import ORPHAN_SECONDS, ErrorInfo
@@ -169,10 +170,11 @@ class Worker:
     """A subprocess that runs users' reward functions and environments, and the client that talks to it.
 
     Three background threads write requests, read results and check timeouts, so no caller blocks on the pipe.
+    `images` has the files of the images that user code is passed.
     """
 
-    def __init__(self, gpu: int | None = None) -> None:
-        self._process = WorkerProcess()
+    def __init__(self, gpu: int | None = None, images: ImageStore | None = None) -> None:
+        self._process, self._images = WorkerProcess(), images
         self._lock = threading.Lock()
         self._outbox: SimpleQueue[Any] = SimpleQueue()
         self._pending: dict[int, _PendingCall] = {}  # by call id
@@ -278,6 +280,8 @@ class Worker:
                 self._handle_event(*self._process.channel.recv())
 
     def _handle_event(self, event: str, call_id: int, content: Any) -> None:
+        if event == "needs_image":
+            self.notify("receive_image", content, self._read_image(content))
         with self._lock:
             self._last_activity = self._clock
             call = self._pending.get(call_id)
@@ -295,6 +299,12 @@ class Worker:
             call.resolve(CallFailed(content))
         else:
             call.resolve(content)
+
+    def _read_image(self, key: int) -> bytes | None:
+        assert self._images is not None
+        with suppress(KeyError, OSError, UserError):  # it has been released, or its file has changed
+            return self._images.read(key)
+        return None
 
     def _watch(self) -> None:
         """Enforce the timeouts of user code until the subprocess ends, and then fail all pending futures."""

@@ -3,7 +3,7 @@
 A *call* is one run of a user's reward function or environment method. A request is `(call_id, name of a
 WorkerServer method, *arguments)`. A request that makes several calls gives them consecutive ids from
 `call_id` on. For each call the worker sends `(event, call_id, content)`: first the event `started`, and then
-one of `returned`, `failed` and `stopped`.
+one of `returned`, `failed` and `stopped`. With the event `needs_image` it asks for an image's file.
 
 The trainer never imports users' files, so it could not unpickle an instance of one of their classes. Whatever
 user code defines or returns is therefore converted to built-in types of bounded size.
@@ -20,6 +20,8 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
+
+from padless.worker.images import MediaPart, pack_media
 
 ORPHAN_SECONDS = 5  # how long the worker may take to close environment instances after the trainer is killed
 MAX_ERROR_CHARACTERS = 2000
@@ -38,6 +40,7 @@ class CallArguments(NamedTuple):
     arguments: dict[str, Any]
     positional: list[str]  # names of the arguments to pass by position, in order
     instance_thread: int | None = None  # run a synchronous function on the thread of this instance handle
+    has_images: bool = False  # whether the arguments may hold an `ImageHandle`
 
     def apply(self, function: Any) -> Any:
         keywords = {name: value for name, value in self.arguments.items() if name not in self.positional}
@@ -210,6 +213,10 @@ def serialize_result(result: Any, kind: CallKind, max_characters: float) -> Any:
         return None
     if kind == "tool":
         return _serialize_tool_result(result, max_characters)
+    if kind == "reset":
+        result = pack_media(result)
+    elif kind == "step" and isinstance(result, list | tuple) and result:
+        result = [_to_observation(pack_media(result[0])), *result[1:]]
     result = to_builtin(result, _wrap_foreign)
     if kind == "run" and isinstance(result, dict):  # a long value, such as a log, must not cost the score
         return {key: limit_length(value, max_characters) for key, value in result.items()}
@@ -228,6 +235,15 @@ def limit_length(value: Any, max_characters: float) -> Any:
     return OverlongText(f"{str(value)[:EXCERPT_CHARACTERS]}... [too long for the model: {size:,} characters]")
 
 
+def _to_observation(value: Any) -> Any:
+    """Put an image, or a list of content parts, into a user message. Return any other value unchanged."""
+    parts = value if isinstance(value, list) else [value]
+    has_image = any(isinstance(part, MediaPart) for part in parts)
+    if has_image or (value and isinstance(value, list) and all(map(is_text_block, value))):
+        return [{"role": "user", "content": parts}]
+    return value
+
+
 def _limit_observation(observation: Any, max_characters: float) -> Any:
     """Apply the length limit to an observation. In a list of messages, it covers all contents together."""
     if not (isinstance(observation, list) and all(isinstance(message, dict) for message in observation)):
@@ -244,15 +260,17 @@ def _limit_observation(observation: Any, max_characters: float) -> Any:
 
 
 def _serialize_tool_result(result: Any, max_characters: float) -> Any:
-    """Return the text that the model reads: `str(result)`, or the joined text of a list of content blocks."""
+    """Return what the model reads: `str(result)`, the joined text of content blocks, or texts and images."""
+    if (packed := pack_media(result)) is not result:
+        parts = packed if isinstance(packed, list) else [packed]
+        if not any(isinstance(part, MediaPart) for part in parts):
+            raise TypeError('A tool must return its images in one flat list, as in [image, "text"].')
+        parts = [part if isinstance(part, MediaPart) or is_text_block(part) else str(part) for part in parts]
+        return limit_length(to_builtin(parts, _wrap_foreign), max_characters)
     if not isinstance(result, list):
         return limit_length(to_builtin(str(result), _wrap_foreign), max_characters)
-    if result and all(map(_is_content_block, result)):
-        if not all(block["type"] == "text" and isinstance(block["text"], str) for block in result):
-            return limit_length(to_builtin(result, _wrap_foreign), max_characters)  # the trainer rejects it
-        text = "".join(block["text"] for block in result)
-    else:
-        text = str(result)
+    is_blocks = result and all(map(is_text_block, result))
+    text = "".join(block["text"] for block in result) if is_blocks else str(result)
     if len(text) > max_characters:
         return limit_length(text, max_characters)
     list_text = ListText(text)
@@ -263,9 +281,8 @@ def _serialize_tool_result(result: Any, max_characters: float) -> Any:
     return list_text
 
 
-def _is_content_block(item: Any) -> bool:
-    """Return whether the item looks like `{"type": "text", "text": ...}` or its equivalent for an image."""
-    return isinstance(item, dict) and item.get("type") in ("text", "image") and item["type"] in item
+def is_text_block(item: Any) -> bool:
+    return isinstance(item, dict) and item.get("type") == "text" and isinstance(item.get("text"), str)
 
 
 def _count_characters(value: Any) -> int:
@@ -281,4 +298,6 @@ def _count_characters(value: Any) -> int:
 
 def _wrap_foreign(value: Any) -> Any:
     """Make a value safe to unpickle in the trainer: a plain `str` for any string, else a wrapped `repr`."""
+    if isinstance(value, MediaPart):
+        return value
     return "".join(value) if isinstance(value, str) else ForeignObject(repr(value))

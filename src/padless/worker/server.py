@@ -14,11 +14,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from padless.worker.env_definition import EnvDefinition, InvalidEnvironment
+from padless.worker.images import ImageFetcher
 from padless.worker.imports import import_file, install_import_hooks
 from padless.worker.instances import InstanceRunner
 from padless.worker.protocol import (
     ORPHAN_SECONDS,
     CallArguments,
+    CallKind,
     CallReporter,
     FailureReported,
     InstanceHandle,
@@ -53,6 +55,7 @@ class WorkerServer:
     def __init__(self, channel: Connection, gpu: int | None) -> None:
         self._channel = channel
         self._reporter = CallReporter(channel)
+        self._images = ImageFetcher(partial(self._reporter.send, "needs_image", -1))
         self._libraries = LibrarySetup(gpu)
         self._main_executor = SerialExecutor()
         self._loop = EventLoop(self._libraries.select_gpu)
@@ -120,11 +123,11 @@ class WorkerServer:
 
         self._answer(call_id, load)
 
-    def run_agent(self, call_id: int, *request: Any) -> None:
-        """Start the agent for one episode. See `AgentRunner.start` for the arguments."""
+    def run_agent(self, call_id: int, arguments: CallArguments, timeout: float | None) -> None:
+        """Start the agent for one episode."""
         assert self._agents is not None, "no agent is loaded"
         with suppress(FailureReported), self._reporter.report_failure(call_id):
-            self._agents.start(call_id, *request)
+            self._agents.start(call_id, self._open_images(arguments), timeout)
 
     def count_model_calls(self, _: None, api_key: str, change: int) -> None:
         """Note that an agent's call of the model has begun (1) or been answered (-1)."""
@@ -159,10 +162,16 @@ class WorkerServer:
 
         self._main_executor.submit(run)
 
-    def call_instance(self, call_id: int, *request: Any) -> None:
-        """Start a method or tool of an environment object. See `InstanceRunner.call` for the arguments."""
+    def call_instance(
+        self, call_id: int, handle: int, name: str, arguments: CallArguments, kind: CallKind
+    ) -> None:
+        """Start a method or tool of the environment object with the id `handle`."""
         with suppress(FailureReported), self._reporter.report_failure(call_id):
-            self._instances.call(call_id, *request)
+            self._instances.call(call_id, handle, name, self._open_images(arguments), kind)
+
+    def receive_image(self, _: None, key: int, file: bytes | None) -> None:
+        """Take the file of an image whose pixels user code is waiting for."""
+        self._images.receive(key, file)
 
     def interrupt(self, _: None, call_id: int) -> None:
         """Interrupt an environment method or tool that has timed out."""
@@ -265,6 +274,7 @@ class WorkerServer:
         }
         self._reporter.send("started", call_id)
         with self._reporter.report_failure(call_id):
+            call = self._open_images(call)
             arguments = {name: loggers.get(name, value) for name, value in call.arguments.items()}
             for name in arguments.keys() & {"environment", "environments"}:
                 arguments[name] = self._resolve_handles(arguments[name])
@@ -274,6 +284,9 @@ class WorkerServer:
             yield call._replace(arguments=arguments), output
             content = to_builtin(output)
         self._reporter.send("returned", call_id, content)
+
+    def _open_images(self, call: CallArguments) -> CallArguments:
+        return call._replace(arguments=self._images.open_all(call.arguments)) if call.has_images else call
 
     def _resolve_handles(self, value: Any) -> Any:
         if isinstance(value, list):
