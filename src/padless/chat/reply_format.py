@@ -21,6 +21,7 @@ from padless.chat.response_templates import (
 from padless.chat.tokenizer import PROBE_QUESTION, ChatTokenizer
 from padless.chat.tool_calls import Match, ParsedCall, ToolCallFormat, ToolCallReader
 from padless.errors import UserError, first_line
+from padless.images.identity import MARKER_START, marked_keys, marker, without_markers
 
 _PROMPT_TAIL_CHARACTERS = 200  # enough to hold any start of the reply that a generation prompt writes
 
@@ -215,6 +216,7 @@ class ReplyFormat:
         self.chat = chat
         self._tools = PROBE_TOOLS if has_tools else None
         self._checked_roles = {"user", "assistant"}
+        self._roles_with_images = {"user"}
         self.reasoning_field = self._find_reasoning_field()
         self._arguments_type: type = dict
         self._probe_prompt = self._render([PROBE_QUESTION], True)
@@ -238,12 +240,12 @@ class ReplyFormat:
         elif reasoning is not None and self.chat.reasoning_tags:
             message["content"] = self.chat.reasoning_tags.wrap(reasoning) + text
         if not calls:
-            return message
+            return without_markers(message)  # a model can spell one
         message["tool_calls"] = [
             {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
             for call in calls
         ]
-        return convert_arguments(self._arguments_type, [message])[0]
+        return without_markers(convert_arguments(self._arguments_type, [message])[0])
 
     def find_text_after_probe(self, rendered: str) -> str | None:
         """Return what follows a dummy reply in `rendered`, from the reply's end-of-turn token on.
@@ -260,11 +262,12 @@ class ReplyFormat:
         terminator = self.chat.terminator_pattern.search(rest)
         return rest[terminator.start() :] if terminator else None
 
-    def check_role(self, role: str) -> None:
-        """Raise if the chat template silently drops a message with this role after a reply.
+    def check_message(self, message: Message) -> None:
+        """Raise if the chat template silently drops this message after a reply, or the images in it.
 
-        Some templates do that to a system message in the middle of a conversation.
+        Some templates do that to a system message in the middle of a conversation, or to a tool's images.
         """
+        role = message["role"]
         if role not in self._checked_roles:
             messages = [self.build_message(None, PROBE_TEXT, []), _TOOL_MESSAGE | {"role": role}]
             if _PROBE_RESULT not in self._render([PROBE_QUESTION, *messages], True):
@@ -273,6 +276,16 @@ class ReplyFormat:
                     "Give that message the role user.",
                 )
             self._checked_roles.add(role)
+        if role not in self._roles_with_images and MARKER_START in message["content"]:
+            image = marker(marked_keys(message["content"])[0])
+            reply = self.build_message(None, PROBE_TEXT, [_CALL] if self._tools else [])
+            messages = [PROBE_QUESTION, reply, _TOOL_MESSAGE | {"role": role, "content": image}]
+            if image not in self._render(messages, True):
+                raise self.chat.template.error(
+                    f"cannot show an image in a {role} message",
+                    "Put the image in a user message, or choose another template with data.chat_template.",
+                )
+            self._roles_with_images.add(role)
 
     def build_parser(self, tools: list[Any] | None, name: str | None, key: str) -> ReplyParser:
         """Build a reply parser from the response template `name`, or pick a template if `name` is None.

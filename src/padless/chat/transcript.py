@@ -16,6 +16,7 @@ import numpy as np
 
 from padless.batch import Example, Messages, Reply, Tokens, ToolCall
 from padless.chat.fields import format_ignore_override
+from padless.chat.images import has_marker
 from padless.chat.loss_mask import LossMaskSplitter, adapt_arguments
 from padless.chat.messages import Dialogue, Message, is_blank, one_turn, to_messages
 from padless.chat.reply_format import (
@@ -424,6 +425,13 @@ def restore_dialogue(example: Example) -> Dialogue:
         return Dialogue(replies=[], **example.dialogue)
     prompt = one_turn("user", example.prompt) if isinstance(example.prompt, str) else example.prompt
     return Dialogue(prompt, [])
+
+
+def prompt_with_images(example: Example) -> str | Messages:
+    """Return `example.prompt`, with the images of the row's image columns where the model is shown them."""
+    if not (example.dialogue and has_marker(messages := example.dialogue["prompt"])):
+        return example.prompt
+    return messages[-1]["content"] if len(messages) == 1 and isinstance(example.prompt, str) else messages
 
 
 def _add_opening(messages: Messages, opening: str, continues: bool) -> Messages:

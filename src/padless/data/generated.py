@@ -31,6 +31,7 @@ from padless.data.columns import NO_COMPLETE_REPLY, PROMPT_DIGEST, keep_sampled_
 from padless.data.examples import Examples, short_digest
 from padless.data.rows import Row
 from padless.errors import UserError
+from padless.images.identity import has_images
 
 # The columns that `padless generate` adds, in the order in which it writes them.
 ADDED_COLUMNS = (
@@ -41,7 +42,9 @@ ADDED_COLUMNS = (
 
 
 def digest_prompt(ids: Any) -> str:
-    return hashlib.blake2b(np.asarray(ids, "<i4").tobytes(), digest_size=8).hexdigest()
+    ids = np.asarray(ids, "<i8")
+    data = ids if has_images(ids) else ids.astype("<i4")  # as in the files that earlier releases wrote
+    return hashlib.blake2b(data.tobytes(), digest_size=8).hexdigest()
 
 
 def build_generated_row(

@@ -264,7 +264,9 @@ class Environments:
             return CallArguments(row, positional)
         prompt_names = row.keys() & {"prompt", *context.prompt_columns}
         # An agent that names the column with the images puts them into its messages itself.
-        names_images = any(MARKER_START in str(row.get(name)) for name, *_ in named if name not in prompt_names)
+        names_images = any(
+            MARKER_START in str(row.get(name)) for name, *_ in named if name not in prompt_names
+        )
         if self.is_agent and prompt_names:
             row |= dict.fromkeys(prompt_names, self._openai_prompt(example, with_columns=not names_images))
         return CallArguments(context.with_image_handles(row), positional, has_images=True)
@@ -281,7 +283,9 @@ class Environments:
         def convert(content: str) -> Any:
             if MARKER_START not in content:
                 return content
-            return to_parts(content, lambda key: {"type": "image_url", "image_url": {"url": store.data_url(key)}})
+            return to_parts(
+                content, lambda key: {"type": "image_url", "image_url": {"url": store.data_url(key)}}
+            )
 
         if isinstance(prompt, str):
             return convert(prompt)

@@ -14,11 +14,15 @@ from padless.chat.images import ChatImages
 from padless.chat.tokenizer import ChatTokenizer
 from padless.config import DataConfig, EnvConfig
 from padless.errors import UserError
+from padless.images.identity import MARKER
 from padless.terminal import is_main_rank, printable
 from padless.worker.images import ImageHandle
 
 # sqlite, `signal` and asyncio word their errors like this when they are used on the wrong thread.
 _THREAD_ERROR = re.compile(r"(same|main|different|loop in) thread|threaded")
+_MARKER_IN_REPR = re.compile(
+    ascii(MARKER.pattern)[1:-1].replace("\\", "\\\\")
+)  # `repr` escapes its delimiters
 
 
 @dataclass(frozen=True)
@@ -89,5 +93,5 @@ class RunContext:
 
 def excerpt(value: object, limit: int = 80) -> str:
     """Return the value's `repr` for an error message, made safe to print and with a long middle cut out."""
-    text = printable(repr(value))
+    text = printable(_MARKER_IN_REPR.sub("[image]", repr(value)))
     return text if len(text) <= limit else f"{text[: limit // 2]}...{text[-limit // 2 :]}"

@@ -16,6 +16,7 @@ from padless.errors import LogWriteError, UserError, first_line
 from padless.logging.console import RunConsole
 from padless.logging.files import METRICS, RunFolder, log_write_errors, read_history, sees_lock_file
 from padless.logging.tensorboard_logger import TensorBoardLogger
+from padless.logging.thumbnails import save_thumbnails
 from padless.logging.wandb_logger import WandbLogger
 from padless.parallel.ranks import Ranks
 
@@ -118,6 +119,8 @@ class Logger:
 
     def write_samples(self, file: str, rows: list[dict[str, Any]]) -> None:
         """Append samples, with secrets redacted, to a JSONL log. The next `write` sends a few to W&B."""
+        if self.folder:
+            save_thumbnails(rows, self.folder.path, file)
         rows = self.redact(rows)
         self._samples_to_show = self._samples_to_show or rows
         if self.folder:

@@ -47,7 +47,9 @@ def describe_images(samples: list[Sample], store: ImageStore) -> list[Sample]:
     described, keys_by_sample = [], []
     for sample in samples:
         keys: list[int] = []
-        described.append(sample | {n: convert(sample[n]) for n in ("prompt", "messages", "calls") if n in sample})
+        described.append(
+            sample | {n: convert(sample[n]) for n in ("prompt", "messages", "calls") if n in sample}
+        )
         keys_by_sample.append(keys)
     made: set[int] = set()
     for index in _find_shown(samples):

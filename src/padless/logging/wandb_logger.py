@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from padless.chat.call_tree import tree_text
-from padless.chat.readable import dialogue_text
+from padless.chat.readable import ImageLabel, dialogue_text, message_parts
 from padless.config import LoggerConfig
 from padless.errors import first_line
 from padless.logging.headline import ranking_key
+from padless.logging.thumbnails import find_thumbnail
 from padless.terminal import console, printable
 
 SAMPLE_COLUMNS = ("step", "prompt", "completion", "reward")
@@ -42,7 +43,7 @@ class WandbLogger:
     ) -> None:
         self.status = "W&B off"
         self._run: Any = None
-        self._warned = False
+        self._folder, self._warned = folder, False
         self._history = {int(metrics["step"]): metrics for metrics in earlier or ()}
         self._samples: deque[dict[str, Any]] = deque(maxlen=MAX_TABLE_ROWS)
         self._samples_changed = False
@@ -60,7 +61,7 @@ class WandbLogger:
             step = int(metrics["step"])
             self._history[step] = self._history.get(step, {}) | metrics
             for sample in samples[:SAMPLES_PER_STEP]:
-                self._samples.append(_table_row(sample))
+                self._samples.append(_table_row(sample) | self._image_cell(sample))
                 self._samples_changed = True
             # `step` is a metric, not W&B's own counter, which would drop the steps that a resume repeats.
             self._run.log(dict(metrics))
@@ -118,6 +119,20 @@ class WandbLogger:
                 reason = _describe_error(error)
         start("offline")
         self.status = f"W&B offline ({reason}): {Path(self._run.dir).parent}"
+
+    def _image_cell(self, sample: dict[str, Any]) -> dict[str, Any]:
+        """Return the column `image` with the sample's first image, or no column if it has no thumbnail."""
+        import wandb
+
+        messages = sample.get("messages", sample.get("prompt"))
+        for message in messages if isinstance(messages, list) else ():
+            for _, text in message_parts(message):
+                if isinstance(text, ImageLabel) and (file := find_thumbnail(self._folder, text.part)):
+                    from PIL import Image
+
+                    with Image.open(file) as image:  # W&B copies it, so it outlasts the thumbnail
+                        return {"image": wandb.Image(image, file_type="jpeg")}
+        return {}
 
     def _publish(self, step: int) -> None:
         """Update the run's summary, and upload the table of samples if it has changed."""

@@ -1,5 +1,6 @@
 """Writes a report on some runs: a table in the terminal, and an HTML page that needs no script or network."""
 
+import base64
 import math
 from dataclasses import dataclass, field
 from importlib.resources import files
@@ -12,8 +13,9 @@ from rich import box
 from rich.table import Table
 
 from padless.chat.call_tree import find_branches
-from padless.chat.readable import message_parts
+from padless.chat.readable import ImageLabel, message_parts
 from padless.errors import UserError
+from padless.logging.thumbnails import find_thumbnail
 from padless.report.comparison import (
     Ranking,
     VariedSetting,
@@ -74,6 +76,7 @@ def render_page(runs: list[LoggedRun]) -> str:
     )
     environment.filters["turns"] = _prompt_turns
     environment.filters["parts"] = message_parts
+    environment.filters["thumbnail"] = _embed_thumbnail
     environment.filters["branches"] = find_branches
     template = environment.from_string((files("padless.report") / "page.html.jinja").read_text("utf-8"))
 
@@ -157,11 +160,16 @@ def _draw_distinct_pictures(runs: list[LoggedRun]) -> list[tuple[list[int], Mark
     return drawn
 
 
-def _prompt_turns(prompt: Any) -> list[tuple[str, Any]]:
-    """Return a prompt as (role, content) pairs. A plain text prompt is one pair with an empty role."""
-    if not isinstance(prompt, list):
-        return [("", prompt)]
-    return [(message.get("role", ""), message.get("content") or "") for message in prompt]
+def _prompt_turns(prompt: Any) -> list[tuple[str, list[tuple[str, str]]]]:
+    """Return the role and the content's parts of each message of a prompt. Plain text has an empty role."""
+    messages = prompt if isinstance(prompt, list) else [{"content": prompt}]
+    return [(each.get("role", ""), message_parts({"content": each.get("content")})) for each in messages]
+
+
+def _embed_thumbnail(image: ImageLabel, run: LoggedRun) -> str:
+    """Return a logged image's thumbnail as a data URL, or "" if the run kept none."""
+    file = find_thumbnail(run.folder, image.part)
+    return f"data:image/jpeg;base64,{base64.b64encode(file.read_bytes()).decode()}" if file else ""
 
 
 @dataclass(frozen=True)

@@ -21,16 +21,13 @@ from padless.logging.files import (
     read_run_metadata,
 )
 from padless.logging.headline import Headline, History, exportable_steps, held_out_headline, training_headline
+from padless.logging.thumbnails import NUM_EPISODES_SHOWN, NUM_SAMPLES_SHOWN, Sample
 from padless.report.layout_picture import LayoutPicture
 
-NUM_SAMPLES_SHOWN = 4
-NUM_EPISODES_SHOWN = 3
-OUTPUT_FOLDERS = ("checkpoints", "model", "wandb")  # a run's own subfolders, which hold no other runs
+OUTPUT_FOLDERS = ("checkpoints", "model", "thumbnails", "wandb")  # a run's own, which hold no other runs
 IGNORED_OVERRIDES = ("hydra.", "hydra/", "checkpoint.resume=")  # these say nothing about what was trained
 # Maps the status in `run.json` to its label in the report. A killed run's status stays "running".
 STATUS_LABELS = {"failed": "failed", "stopped": "stopped", "running": "unfinished"}
-
-Sample = dict[str, Any]  # a line of samples.jsonl or eval_samples.jsonl
 
 
 @dataclass(frozen=True)

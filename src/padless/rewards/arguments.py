@@ -2,13 +2,15 @@
 
 import pickle
 import re
+from dataclasses import replace
 from inspect import Parameter
 from typing import Any
 
-from padless.batch import Completion, Example, Messages, merge_turns
+from padless.batch import Completion, Example, Messages, Tokens, merge_turns
 from padless.config import RewardConfig
 from padless.envs.run_context import RunContext
 from padless.errors import UserError
+from padless.images.identity import MARKER, has_images, to_placeholders
 from padless.worker.protocol import CallArguments, InstanceHandle, Parameters
 
 LOGGER_ARGUMENTS = ("log_extra", "log_metric")  # sent as None; the worker fills in the functions
@@ -17,6 +19,7 @@ COMPLETION_ARGUMENTS = ("completion", "completions", "completion_ids", "truncate
 BUILT_IN_ARGUMENTS = ("prompt", "prompts", *COMPLETION_ARGUMENTS, *PER_CALL_ARGUMENTS)
 INSTANCE_ARGUMENTS = ("environment", "environments")
 VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
+IMAGE_TAG = "<image>"  # stands for an image in a prompt that is a string, as in verl
 
 _ANSWER_WORDS = "answer|truth|gt|gold|label|target|ref|reference|expected"
 _COMPLETION_WORDS = (
@@ -84,6 +87,8 @@ class ArgumentBuilder:
 
     def build(self, completions: list[Completion], steps_done: int) -> CallArguments:
         """Return the arguments for one call. Unless the function is batched, pass exactly one completion."""
+        if may_have_images := bool(self.context.images.store):
+            completions = list(map(self._with_image_handles, completions))
         # Deep copies, so that a function which edits one completion's arguments does not change another's.
         rows = [
             pickle.loads(pickle.dumps(self._values(completion) | self._episode_values(completion)))
@@ -105,7 +110,20 @@ class ArgumentBuilder:
         # thread-bound resources such as a sqlite connection.
         names_instance = "environment" in self._episode_names and "environment" in self.parameters
         instance_thread = completions[0].environment if names_instance and not self.batched else None
-        return CallArguments(arguments, positional, instance_thread)
+        return CallArguments(arguments, positional, instance_thread, may_have_images)
+
+    def _with_image_handles(self, completion: Completion) -> Completion:
+        """Return a completion whose prompt, row and messages the reward function gets with PIL images."""
+        example, convert = completion.example, self.context.with_image_handles
+        prompt = MARKER.sub(IMAGE_TAG, example.prompt) if isinstance(example.prompt, str) else example.prompt
+        example = replace(example, prompt=convert(prompt), row=convert(example.row))
+        return replace(completion, example=example, messages=convert(completion.messages))
+
+    def _to_list(self, ids: Tokens) -> list[int]:
+        """Return ids as the model's processor gives them, with one placeholder id for all images' tokens."""
+        if has_images(ids):
+            ids = to_placeholders(ids, self.context.images.processor.placeholder_id)
+        return ids.tolist()
 
     def _check_aliases(self, example: Example) -> None:
         """Raise if a parameter gets the prompt or completion by position, but is named like something else.
@@ -140,7 +158,7 @@ class ArgumentBuilder:
             if name == "messages":
                 values[name] = completion.messages
             elif name == "turn_ids":
-                values[name] = [(prompt.tolist(), list(ids)) for prompt, ids in completion.turns]
+                values[name] = [(self._to_list(prompt), list(ids)) for prompt, ids in completion.turns]
             else:
                 handle = completion.environment
                 values[name] = None if handle is None else InstanceHandle(handle)
@@ -249,7 +267,7 @@ class TrlArgumentBuilder(ArgumentBuilder):
         generated: str | Messages
         if self._episode_names and completion.messages is not None:
             prompt, generated = completion.messages[: completion.prompt_messages], completion.after_prompt
-            ids = _ids_after_prompt(completion)
+            ids = [token for span in _ids_after_prompt(completion) for token in self._to_list(span)]
         elif isinstance(prompt, str):
             generated = self._decode_without_special_tokens(completion)
         else:
@@ -272,7 +290,7 @@ class TrlArgumentBuilder(ArgumentBuilder):
         """
         tokenizer: Any = self.context.chat and self.context.chat.tokenizer
         if getattr(tokenizer, "response_template", None) is not None:
-            prefix = completion.example.sequences[0].tokens.tolist()
+            prefix = self._to_list(completion.example.sequences[0].tokens)
             try:
                 message = tokenizer.parse_response(completion.ids, prefix=prefix)
                 if message is not None:
@@ -357,14 +375,13 @@ def select_argument_builder(
     return TrlArgumentBuilder(label, parameters, True, context)
 
 
-def _ids_after_prompt(completion: Completion) -> list[int]:
-    """Return an episode's token ids after its first prompt: model replies and environment messages.
+def _ids_after_prompt(completion: Completion) -> list[Tokens]:
+    """Return an episode's ids after its first prompt, by sequence: model replies and environment messages.
 
     An environment message is left out if the chat template re-rendered the earlier turns differently when
     that message was added.
     """
-    sequences = merge_turns(completion.turns)
-    return [token for sequence in sequences for token in sequence.tokens[sequence.prompt_length :].tolist()]
+    return [sequence.tokens[sequence.prompt_length :] for sequence in merge_turns(completion.turns)]
 
 
 def _find_ground_truths(row: dict[str, Any]) -> list[Any]:

@@ -14,6 +14,7 @@ import torch
 
 from padless.batch import Completion, Example
 from padless.envs.run_context import excerpt
+from padless.images.store import ImageStore
 from padless.worker.client import CallFailed, Worker
 from padless.worker.protocol import CallArguments, Parameters
 
@@ -63,9 +64,15 @@ class WorkerFunctions:
     the environment objects. Otherwise they get their own subprocess, which is restarted if it has ended.
     """
 
-    def __init__(self, path: Path, gpu: int | None = None, env_worker: Worker | None = None) -> None:
+    def __init__(
+        self,
+        path: Path,
+        gpu: int | None = None,
+        env_worker: Worker | None = None,
+        images: ImageStore | None = None,
+    ) -> None:
         self.path = path
-        self._gpu = gpu
+        self._gpu, self._images = gpu, images
         self._env_worker = env_worker
         self.signatures = self._load()
 
@@ -111,7 +118,7 @@ class WorkerFunctions:
             self._worker.close()
 
     def _load(self) -> dict[str, Parameters]:
-        self._worker = self._env_worker or Worker(self._gpu)
+        self._worker = self._env_worker or Worker(self._gpu, self._images)
         if not self._env_worker:
             weakref.finalize(self, self._worker.close)
         return self._worker.load("load_functions", self.path)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -9,12 +10,16 @@ from jinja2 import TemplateError
 from torch import Tensor
 
 from padless.batch import Completion, Example, Messages
+from padless.chat.images import has_marker
 from padless.chat.special_tokens import SpecialTokenEscaper, has_placeholder
 from padless.chat.tokenizer import ChatTokenizer, collect_eos_ids
 from padless.config import ModelConfig, RewardConfig
 from padless.errors import UserError, first_line
+from padless.images.identity import has_images
+from padless.images.store import ImageStore
 from padless.model.classifier import load_classifier, load_classifier_tokenizer
 from padless.rewards.base import ScoringAborted, ShouldStop, describe_completion
+from padless.rewards.classifier_images import ImageClassifier, sees_images
 from padless.rewards.reply import ReplyExtractor, dialogue_before
 from padless.terminal import printable
 
@@ -27,8 +32,10 @@ class ClassifierReward:
     A model with one output scores by that logit, and a model with several by the probability of one class.
     """
 
-    def __init__(self, config: RewardConfig, device: torch.device | str, extractor: ReplyExtractor) -> None:
-        self.name = config.name_or_path
+    def __init__(
+        self, config: RewardConfig, device: torch.device | str, extractor: ReplyExtractor, images: ImageStore
+    ) -> None:
+        self.name, self._config, self._images = config.name_or_path, config, images
         self.max_tokens = config.max_tokens
         self.extractor = extractor
         source = ModelConfig(str(self.name))
@@ -59,17 +66,17 @@ class ClassifierReward:
         self.can_pad = self.pad_id is not None and self._ignores_padding()
 
     def check(self, example: Example) -> None:
-        """Accept every example, since this reward reads no column."""
+        """Raise if the prompt has images that the reward model cannot be shown. It reads no column."""
+        if self.input != "completion" and any(has_images(each.tokens) for each in example.sequences):
+            _ = self._image_classifier
 
     def __call__(
         self, completions: list[Completion], stop: ShouldStop, steps_done: int = 0
     ) -> list[float | None]:
-        encodings = [self._encode(completion) for completion in completions]
         scores = torch.zeros(len(completions))
-        for rows in self._batches([len(encoding["input_ids"]) for encoding in encodings]):
+        for rows, logits in self._run(completions):
             if stop():
                 raise ScoringAborted
-            logits = self._logits([encodings[row] for row in rows])
             if self.label is None:
                 scores[rows] = logits[:, 0]
             elif self.model.config.problem_type == "multi_label_classification":
@@ -82,6 +89,32 @@ class ClassifierReward:
                     f"The reward model {self.name} returned {score} on {describe_completion(completion)}."
                 )
         return scores.tolist()
+
+    def _run(self, completions: list[Completion]) -> Iterator[tuple[list[int], Tensor]]:
+        """Yield the indices of a few completions at a time, with their `[completions, labels]` logits."""
+        encodings = {}
+        for row, completion in enumerate(completions):
+            messages, reply = dialogue_before(completion, self.extractor.reply(completion))
+            if self.input != "completion" and has_marker(messages):
+                classifier = self._image_classifier
+                text = self._render_chat(completion, messages, reply, classifier)
+                yield [row], classifier.logits(text, self.max_length)
+            else:
+                encodings[row] = self._encode(completion, messages, reply)
+        for rows in self._batches({row: len(encoding["input_ids"]) for row, encoding in encodings.items()}):
+            yield rows, self._logits([encodings[row] for row in rows])
+
+    @cached_property
+    def _image_classifier(self) -> ImageClassifier:
+        if not (sees_images(self.model) and self.input == "chat"):
+            key = self._config.key("input")
+            cause = f"reads them only with {key}=chat" if sees_images(self.model) else "cannot see them"
+            raise UserError(
+                f"The prompts have images, and the reward model {self.name} {cause}. Use a multimodal reward "
+                f"model with a chat template, or score the reply alone with {key}=completion."
+            )
+        source = ModelConfig(str(self.name))
+        return ImageClassifier(self.model, self.tokenizer, source, self._images, self.escaper.placeholders)
 
     def _label_index(self, config: RewardConfig) -> int | None:
         """Return the index of the class to reward, or None if the model has a single output."""
@@ -98,13 +131,13 @@ class ClassifierReward:
             )
         return indices[label]
 
-    def _encode(self, completion: Completion) -> Encoding:
+    def _encode(self, completion: Completion, messages: Messages, reply: str) -> Encoding:
         """Tokenise the prompt and the reply as a chat, a text pair or one string, as `reward.input` says."""
         is_chat = self.input == "chat"
-        messages, reply = dialogue_before(completion, self.extractor.reply(completion), as_seen=is_chat)
         if is_chat:
             texts = [self._render_chat(completion, messages, reply)]
         else:
+            messages, reply = dialogue_before(completion, self.extractor.reply(completion), as_seen=False)
             context = "\n".join(str(message.get("content") or "") for message in messages)
             texts = {"pair": [context, reply], "joined": [context + reply], "completion": [reply]}[self.input]
         is_raw = (completion.example.dialogue or {}).get("raw")  # a raw prompt spells out its own turn tokens
@@ -122,7 +155,9 @@ class ClassifierReward:
         # An empty completion may give no tokens, which no model accepts, so encode a space instead.
         return dict(encoding if encoding["input_ids"] else self.tokenizer(" "))
 
-    def _render_chat(self, completion: Completion, messages: Messages, reply: str) -> str:
+    def _render_chat(
+        self, completion: Completion, messages: Messages, reply: str, images: ImageClassifier | None = None
+    ) -> str:
         """Apply the reward model's chat template to the dialogue as the policy saw it.
 
         That includes the row's system message, history, tools and template kwargs.
@@ -130,18 +165,20 @@ class ClassifierReward:
         dialogue = completion.example.dialogue or {}
         kwargs = dialogue.get("template_kwargs", {}) | {"tools": dialogue.get("tools")}
         # Keep special tokens inside messages as plain text, as the `reward_model.py` recipe does in training.
-        messages, kwargs = self.escaper.escape([[*messages, {"role": "assistant", "content": reply}], kwargs])
+        escaper = images.escaper if images else self.escaper
+        messages, kwargs = escaper.escape([[*messages, {"role": "assistant", "content": reply}], kwargs])
+        apply_template = partial(self.tokenizer.apply_chat_template, tokenize=False, **kwargs)
         try:
-            return self.tokenizer.apply_chat_template(messages, tokenize=False, **kwargs)
+            return images.render(messages, apply_template) if images else apply_template(messages)
         except TemplateError as error:
             raise UserError(
                 f"The chat template of the reward model {self.name} rejects "
                 f"{describe_completion(completion)}: {error}"
             ) from error
 
-    def _batches(self, lengths: list[int]) -> Iterator[list[int]]:
+    def _batches(self, lengths: dict[int, int]) -> Iterator[list[int]]:
         """Yield batches of indices of similar-length texts, each within `reward.max_tokens` when padded."""
-        rows = sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True)
+        rows = sorted(lengths, key=lengths.__getitem__, reverse=True)
         while rows:
             size = max(1, self.max_tokens // lengths[rows[0]]) if self.can_pad else 1
             yield rows[:size]

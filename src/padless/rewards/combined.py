@@ -169,7 +169,7 @@ def load_rewards(
         if key not in loaded:
             from padless.rewards.classifier import ClassifierReward  # takes seconds to import
 
-            loaded[key] = ClassifierReward(config, device, ReplyExtractor(context.chat))
+            loaded[key] = ClassifierReward(config, device, ReplyExtractor(context.chat), context.images.store)
         rewards["model"] = loaded[key]
     if config.has_judge:
         from padless.rewards.judge import JudgeReward  # only a run with a judge imports `openai`

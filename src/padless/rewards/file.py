@@ -143,7 +143,7 @@ def load_file_rewards(
     if not path.is_file() or path.suffix != ".py":
         raise UserError(f"{config.key('path')} must be a Python file, and there is none at {path}.")
     if (path, env_worker) not in cache:
-        cache[path, env_worker] = WorkerFunctions(path, gpu, env_worker)
+        cache[path, env_worker] = WorkerFunctions(path, gpu, env_worker, context.images.store)
     file = cache[path, env_worker]
 
     def load(function: str) -> FileReward:

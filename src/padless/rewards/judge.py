@@ -1,21 +1,27 @@
 """`reward=judge`: has a language model on an OpenAI-compatible server grade each completion."""
 
 import asyncio
+import base64
 import os
 import threading
 from collections.abc import Coroutine
 from concurrent.futures import ThreadPoolExecutor, wait
+from functools import lru_cache
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import openai
+from PIL import Image
 
 from padless.batch import Completion, Example
 from padless.chat.fields import is_null, normalise_name
+from padless.chat.images import to_parts
 from padless.chat.readable import as_text
 from padless.config import RewardConfig
 from padless.envs.run_context import RunContext
 from padless.errors import UserError, first_line
+from padless.images.decode import encode_image
+from padless.images.identity import MARKER_START
 from padless.parallel.loopback import is_loopback
 from padless.rewards.base import POLL_SECONDS, AnnotatedScore, ScoringAborted, ShouldStop
 from padless.rewards.judge_prompt import JudgePrompt, NoVerdict, build_prompt, template_fields
@@ -23,6 +29,7 @@ from padless.rewards.reply import ReplyExtractor, dialogue_before
 from padless.terminal import printable, show_progress, warn
 
 T = TypeVar("T")
+CACHED_IMAGES = 16  # a prompt's completions are graded one after another
 # The `openai` package adds headers from variables such as OPENAI_ORG_ID and OPENAI_CUSTOM_HEADERS. Those are
 # meant for OpenAI, so other servers get only these.
 PLAIN_HEADERS = frozenset(
@@ -57,13 +64,13 @@ class JudgeServer:
             http_client=http_client,
         )
 
-    async def ask(self, client: openai.AsyncOpenAI, text: str) -> tuple[str, bool]:
+    async def ask(self, client: openai.AsyncOpenAI, content: Any) -> tuple[str, bool]:
         """Return the answer to one message, and whether it was cut off. Raise `NoVerdict` without one."""
         config = self.config
         try:
             response = await client.chat.completions.create(
                 model=str(config.model),
-                messages=[{"role": "user", "content": text}],
+                messages=[{"role": "user", "content": content}],
                 extra_body=config.request,
             )
             choice = response.choices[0]
@@ -88,6 +95,22 @@ class JudgeServer:
                 await self.ask(client, "Answer with the word OK.")
             except NoVerdict as failure:
                 raise self.explain(failure) from None
+
+    async def check_sight(self) -> None:
+        """Send one request with an image, and raise a `UserError` if the server refuses it."""
+        image = _image_part(Image.new("RGB", (64, 64), "white"))
+        async with self.connect() as client:
+            try:
+                await self.ask(client, [image, {"type": "text", "text": "Answer with the word OK."}])
+            except NoVerdict as failure:
+                config = self.config
+                raise UserError(
+                    printable(
+                        f"The prompts have images, but the judge {config.model} fails on a request with one: "
+                        f"{failure}. Choose a judge that sees images, or write a {config.key('prompt')} that "
+                        "has {completion} and not {prompt}."
+                    )
+                ) from None
 
     def explain(self, failure: NoVerdict) -> UserError:
         """Return the error that stops the run, with the setting that is most likely to be wrong."""
@@ -124,6 +147,9 @@ class JudgeReward:
         self._template = str(config.prompt)
         self._columns = sorted(template_fields(self._template) - {"prompt", "completion"})
         self._warned: set[str] = set()
+        self._sees_images = False  # whether that has been checked
+        # The judge gets the pixels that the policy saw, whatever the file's format, rotation or transparency.
+        self._image_part = lru_cache(CACHED_IMAGES)(lambda key: _image_part(context.images.store.open(key)))
         with show_progress(f"Waiting for the judge at {config.url}"):
             _run(self.server.check(), lambda: False)
 
@@ -134,6 +160,9 @@ class JudgeReward:
         self, completions: list[Completion], stop: ShouldStop, steps_done: int = 0
     ) -> list[AnnotatedScore | None]:
         prompts = [self._build_prompt(completion) for completion in completions]
+        if not self._sees_images and any(prompt and MARKER_START in prompt.text for prompt in prompts):
+            _run(self.server.check_sight(), stop)
+            self._sees_images = True
         # Equal completions share one verdict, so the judge's randomness cannot rank one above the other.
         scores = _run(self._grade_all([*filter(None, dict.fromkeys(prompts))]), stop)
         return [scores[prompt] if prompt else None for prompt in prompts]
@@ -173,8 +202,9 @@ class JudgeReward:
 
     async def _grade(self, client: openai.AsyncOpenAI, prompt: JudgePrompt) -> AnnotatedScore:
         answer = ""
+        content = to_parts(prompt.text, self._image_part) if MARKER_START in prompt.text else prompt.text
         try:
-            answer, is_cut_off = await self.server.ask(client, prompt.text)
+            answer, is_cut_off = await self.server.ask(client, content)
             if is_cut_off:  # "Score: 1" may be the start of "Score: 10"
                 raise NoVerdict("its answer reached its token limit")
             return AnnotatedScore(prompt.parse(answer), {"answer": answer, "failed": False})
@@ -187,6 +217,11 @@ class JudgeReward:
                 warn(f"The judge did not grade a completion, because {failure}. This is said only once.")
             extra = {"answer": answer, "failed": True, "error": str(failure)}
             return AnnotatedScore(None, extra, failed=True)
+
+
+def _image_part(image: Image.Image) -> dict[str, Any]:
+    url = f"data:image/png;base64,{base64.b64encode(encode_image(image)).decode()}"
+    return {"type": "image_url", "image_url": {"url": url}}
 
 
 def _run(coroutine: Coroutine[Any, Any, T], stop: ShouldStop) -> T:

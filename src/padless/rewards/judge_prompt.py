@@ -21,8 +21,8 @@ FORMAT = (
 # Servers tokenise `<|im_end|>` and its like in a message as the token that ends the judge's own turn. The
 # judge's tokenizer is unknown, so this matches the first character of common families' special tokens.
 _SPECIAL_TOKEN = re.compile(
-    r"<(?=[|\uff5c]|\w+\|>|/?s>|/?think>|[be]os>|(?:start|end)_of_\w+>|seed:)"
-    r"|\[(?=/?(?:INST|SYSTEM_PROMPT|THINK|TOOL_\w+|AVAILABLE_TOOLS|gMASK)\])"
+    r"<(?=[|\uff5c]|\w+\|>|/?s>|/?think>|[be]os>|(?:start|end)_of_\w+>|seed:|image>)"
+    r"|\[(?=/?(?:INST|SYSTEM_PROMPT|THINK|TOOL_\w+|AVAILABLE_TOOLS|gMASK|IMG)\])"
 )
 _NUMBER = r"(-?\d*\.?\d+)(?![\w%-]|[.,]\d)(?:[\s*]*(?:/|out of)\s*(\d*\.?\d+))?"  # such as 0.7 or 7/10
 
@@ -39,7 +39,7 @@ class NoVerdict(Exception):
 class JudgePrompt:
     """One message to the judge, and what is needed to read the answer to it."""
 
-    text: str
+    text: str  # with a marker for each image
     verdict: re.Pattern[str]  # matches the line of the answer that holds the score
     max_score: float
 

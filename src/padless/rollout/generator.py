@@ -276,7 +276,9 @@ def pack_episodes(episodes: list[Episode]) -> Arrays:
         np.array(bounds, np.int64),
         np.concatenate([np.zeros(0, np.int64), *(sequence.tokens for sequence in sequences)]),
         np.concatenate([np.zeros(0, np.float32), *(episode.logprobs for episode in episodes)]),
-        np.array([number for episode in episodes for number in (*episode.versions, *episode.images)], np.int64),
+        np.array(
+            [number for episode in episodes for number in (*episode.versions, *episode.images)], np.int64
+        ),
         np.array([reward for episode in episodes for reward in episode.turn_rewards], np.float64),
     )
 

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from padless.batch import Completion, Episode
 from padless.chat.call_tree import drop_repeats
+from padless.chat.transcript import prompt_with_images
 from padless.errors import UserError
 from padless.losses.reduction import Mean, sum_metrics
 from padless.parallel.ranks import Ranks
@@ -169,7 +170,7 @@ def _numeric_parts(score: Score) -> dict[str, Mean]:
 def _build_sample(episode: Episode, completion: Completion, score: Score, total: float) -> dict[str, Any]:
     sample = {
         "index": completion.example.index,
-        "prompt": completion.example.prompt,
+        "prompt": prompt_with_images(completion.example),
         "completion": completion.text,
         "answer": completion.example.row.get("answer"),
         "truncated": completion.truncated,

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from padless.batch import Batch, Example
 from padless.errors import UserError
 from padless.learner import Learner
+from padless.logging.thumbnails import describe_images
 from padless.losses.objectives import TIE_MARGIN
 from padless.losses.reduction import Mean, sum_metrics
 from padless.rollout import Rollout
@@ -77,7 +78,7 @@ def generate_held_out(manager: RolloutManager, step: int) -> HeldOutRollouts:
     metrics, samples = {}, []
     for name, scored in manager.score(rollout, steps_done=step, held_out=True).items():
         metrics[name] = {key: float(mean) for key, mean in scored.metrics.items()}
-        samples += scored.samples_at(step, set=name)
+        samples += describe_images(scored.samples_at(step, set=name), job.chat.images.store)
     return HeldOutRollouts(merge_set_metrics(job, metrics), samples, rollout.by_source())
 
 

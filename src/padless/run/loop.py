@@ -150,7 +150,7 @@ class TrainingLoop:
         exported = self._exporter.export(self.invocation.folder, has_steps=self.job.num_steps > 0)
         if "model" not in exported:
             console.say("The policy is still the starting model, so it is not saved.")
-        preview_after = sample_preview(self.job, self.models.policy.weights)
+        preview_after = sample_preview(self.models)
         self._warn_of_no_signal()
         if logger.folder:
             completion_before = (logger.metadata.get("showcase") or [None])[-1]
@@ -219,7 +219,7 @@ class TrainingLoop:
         self.weights_match_state = True
         if line_was_lost:
             self._log_step()
-        if not state.step and (preview := sample_preview(self.job, models.policy.weights)):
+        if not state.step and (preview := sample_preview(models)):
             logger.update_metadata(showcase=logger.redact(preview[1:]))
 
     def _check_initial_state(self) -> None:

@@ -22,6 +22,7 @@ from padless.engines.interface import SamplingFilter
 from padless.errors import UserError
 from padless.learner import Learner
 from padless.logging.logger import Logger
+from padless.logging.thumbnails import describe_images
 from padless.model.identity import base_identity, identify_model
 from padless.rollout import Rollout
 from padless.rollout.episode import EnvSpec
@@ -138,7 +139,7 @@ class RolloutManager:
             for episode, total in zip(rollout.episodes, scored.totals):
                 episode.unscored = isnan(total)
         step.log(scored.metrics)
-        step.samples += scored.samples_at(step.number)
+        step.samples += describe_images(scored.samples_at(step.number), self.job.chat.images.store)
         totals = iter(scored.totals)
         for group in rollout.groups:
             step.scored_groups.append([pair for pair in zip(group, totals) if not isnan(pair[1])])

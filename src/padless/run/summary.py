@@ -8,12 +8,17 @@ from typing import Any
 import torch
 from torch.nn.attention import current_flash_attention_impl
 
+from padless.batch import Tokens
+from padless.chat.readable import image_label
 from padless.data.samplers import MixSampler
+from padless.engines.interface import Request, Workload
+from padless.engines.local.engine import LocalEngine
+from padless.images.identity import has_images, split_image_ids
 from padless.kernels.attention import set_attn_implementation
 from padless.kernels.segment_attention import VARLEN
 from padless.layout.microbatch import DENSE_LAYOUTS
 from padless.model.blocks import has_experts
-from padless.model.fsdp import ParallelModel, ShardedModel
+from padless.model.fsdp import ShardedModel
 from padless.model.heads import Policy
 from padless.model.lora.apply import adapted_fraction
 from padless.model.select_kernels import CHUNKED_HEAD, NEWER_FLASH
@@ -225,12 +230,13 @@ def _describe_environments(rollouts: RolloutManager, trains: bool) -> str:
     return "\n".join(lines)
 
 
-def sample_preview(job: Job, weights: ParallelModel[Policy]) -> tuple[str, str] | None:
+def sample_preview(models: Models) -> tuple[str, str] | None:
     """Return one prompt and the start of its greedy completion, on the main rank. All ranks must call it.
 
     It uses transformers' `generate`, so it works in recipes that have no engine. If that fails for a model,
-    there is no preview.
+    there is no preview. A prompt with images has one only in a run that generates on the local engine.
     """
+    job, weights = models.job, models.policy.weights
     if not job.spec.can_generate:
         return None
     if weights.sharded and not job.generates_locally:
@@ -242,11 +248,29 @@ def sample_preview(job: Job, weights: ParallelModel[Policy]) -> tuple[str, str] 
     # Raw text has no prompt but a BOS or one token, so the model continues the text's start.
     start = 0 if example.prompt else min(PREVIEW_TOKENS, len(sequence.tokens) // 2)
     prompt = sequence.tokens[: max(sequence.prompt_length, start)].tolist()
+    if has_images(tokens := sequence.tokens[: len(prompt)]):
+        return _preview_on_engine(models, tokens) if job.generates_locally else None
     with weights.unsharded() as policy:
         if weights.ranks.is_main:
             with suppress(Exception), warnings.catch_warnings(action="ignore"):
                 return job.chat.decode(prompt), _generate_greedily(job, policy, prompt, weights.ranks.device)
     return None
+
+
+def _preview_on_engine(models: Models, prompt: Tokens) -> tuple[str, str] | None:
+    job, engine, chat = models.job, models.engine, models.job.chat
+    assert isinstance(engine, LocalEngine)
+    request = Request(prompt, 0, min(PREVIEW_TOKENS, job.cfg.rollout.max_new_tokens), 0.0)
+    with engine.session(Workload(1, len(prompt) + request.max_new_tokens)):
+        if not models.ranks.is_main:
+            return None
+        engine.add_request(request)
+        while engine.has_unfinished_requests:
+            engine.step()
+    text, (keys, indices) = chat.decode(prompt), split_image_ids(prompt[prompt < 0])
+    for key in keys[indices == 0].tolist():
+        text = text.replace(chat.images.shape(key).text, image_label(*chat.images.store[key].size), 1)
+    return text, decode_completion(request.ids, chat, job.cfg.rollout.stop)
 
 
 def _generate_greedily(job: Job, policy: Policy, prompt: list[int], device: torch.device) -> str:

@@ -16,7 +16,16 @@ MAX_RESULT_BYTES = 64 << 20  # of all the image files that one call returns
 MAX_RESULT_IMAGES = 500
 CACHED_FILES = 16  # all episodes of a prompt ask for the same image
 # The types of content parts that hold no text, in transformers', OpenAI's, Anthropic's and MCP's formats.
-_MEDIA_TYPES = ("image", "image_url", "input_image", "audio", "audio_url", "input_audio", "video", "video_url")
+_MEDIA_TYPES = (
+    "image",
+    "image_url",
+    "input_image",
+    "audio",
+    "audio_url",
+    "input_audio",
+    "video",
+    "video_url",
+)
 
 
 @dataclass(frozen=True)
