@@ -34,9 +34,9 @@ class CannotSeeImages(Exception):
 
 
 def mark_and_hold(images: ChatImages, held: HeldImages, part: Any, folder: Path | None = None) -> str:
-    """Return the marker of an image part, and add the image to `held`. Files are read only under a `folder`."""
+    """Return an image part's marker, and add the image to `held`. Without a `folder`, paths are refused."""
     try:
-        _ = images.processor
+        images.require_support()
     except UserError as error:
         raise CannotSeeImages(str(error)) from error
     [key] = marked_keys(marker := images.mark(part, folder))

@@ -56,6 +56,7 @@ def build_generated_row(
     dialogue = Dialogue([], []) if calls else restore_dialogue(example)
     prompts = [sequence.tokens[: span.start] for sequence in episode.sequences for span in sequence.spans]
     added = {"end": episode.end, "turns": 1} | sample
+    added["prompt"] = example.prompt or sample["prompt"]  # a column's images stay in their column
     added[PROMPT_DIGEST] = digest_prompt(prompts[last_conversation(calls)[0] if calls else 0])
     prefill = dialogue.prompt[-1]["content"] if dialogue.continues else ""
     optional = {
@@ -127,8 +128,9 @@ class GeneratedRowReader:
         if not self._checks_prompts or digest_prompt(ids) == row[PROMPT_DIGEST]:
             return None
         cause = self._advise_template(row) or (
-            "Use that command's tokenizer, chat template, data.template_kwargs and data.system_prompt, and "
-            "leave `messages` unedited. A value from `${oc.env:...}` is not in the file, so give it again."
+            "Use that command's tokenizer, chat template, data.template_kwargs, data.image_kwargs and "
+            "data.system_prompt, and leave `messages` unedited. A value from `${oc.env:...}` is not in the "
+            "file, so give it again."
         )
         ignore = format_ignore_override(self._data, PROMPT_DIGEST)
         return (

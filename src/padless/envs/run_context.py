@@ -20,9 +20,8 @@ from padless.worker.images import ImageHandle
 
 # sqlite, `signal` and asyncio word their errors like this when they are used on the wrong thread.
 _THREAD_ERROR = re.compile(r"(same|main|different|loop in) thread|threaded")
-_MARKER_IN_REPR = re.compile(
-    ascii(MARKER.pattern)[1:-1].replace("\\", "\\\\")
-)  # `repr` escapes its delimiters
+# An image in a message's text, whose delimiters `repr` has escaped.
+_MARKER_IN_REPR = re.compile(ascii(MARKER.pattern)[1:-1].replace("\\", "\\\\"))
 
 
 @dataclass(frozen=True)

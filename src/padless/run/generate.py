@@ -30,6 +30,7 @@ from padless.run.job import Job, prepare_job
 from padless.run.memory import release_freed_pages
 from padless.run.models import Models
 from padless.run.output_file import OutputFile, OutputProgress
+from padless.run.output_images import OutputImages
 from padless.run.resume import find_code_changes, find_config_changes, identify_run
 from padless.run.rl_checks import require_room_to_reason
 from padless.run.rollouts import RolloutManager
@@ -198,7 +199,7 @@ class SampleWriter:
     ) -> None:
         """Append a batch's chosen samples to the file, and count the others. Only the main rank calls it."""
         job, lines, counts = rollouts.job, [], self._file.progress.counts.copy()
-        remaining = iter(samples)
+        remaining, images = iter(samples), OutputImages(self._file.path, job.chat.images)
         for example, group in zip(examples, rollout.groups):
             entry, dataset = rollouts.rewards_and_envs[example.source], job.data.sources[example.source]
             candidates, reasons = [], []
@@ -217,7 +218,7 @@ class SampleWriter:
                 if reason := self._why_left_out(row, entry.rewards.weights):
                     reasons.append(reason)
                 else:
-                    candidates.append(row)
+                    candidates.append(images.with_paths(row))
             chosen = choose(candidates) if candidates else []
             if not chosen:
                 counts[NOT_CHOSEN if candidates else max(reasons, key=REASONS.index)] += 1
@@ -226,6 +227,7 @@ class SampleWriter:
                 counts.update(kept_reward=sum(rewards), not_positive=sum(reward <= 0 for reward in rewards))
             lines += [self._hide_secrets(row, entry.source.data.system_prompt) for row in chosen]
         counts.update(lines=len(lines), rows=len(examples))
+        images.save(lines)  # first, so that no line names a missing file
         self._file.append(lines, identity=self._identity, counts=counts, rows=counts["rows"])
 
     def _why_left_out(self, row: Row, reward_weights: dict[str, float]) -> str | None:

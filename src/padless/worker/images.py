@@ -105,8 +105,8 @@ def pack_media(result: Any) -> Any:
     packed = pack(result, 0)
     if len(parts) > MAX_RESULT_IMAGES or sum(_count_bytes(part.fields) for part in parts) > MAX_RESULT_BYTES:
         raise ValueError(
-            f"A result may have at most {MAX_RESULT_IMAGES} images, and {MAX_RESULT_BYTES >> 20} MiB of them. "
-            "Return fewer or smaller images."
+            f"A result may have at most {MAX_RESULT_IMAGES} images, and {MAX_RESULT_BYTES >> 20} MiB of "
+            "them. Return fewer or smaller images."
         )
     return packed if parts else result
 
