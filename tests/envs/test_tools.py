@@ -78,7 +78,7 @@ def test_tool_calls_run_in_order_and_a_reply_without_any_ends_the_episode(load):
 
     codes = ["{'a': None}", "[(1, 'a')]", "[]", "[{'type': 'text', 'text': 'a'}] * 2"]
     assert results(counters, handle, *(("run", {"code": code}) for code in codes)) == [*codes[:3], "aa"]
-    with pytest.raises(EnvironmentFailed, match="can show the model only text"):
+    with pytest.raises(EnvironmentFailed, match="cannot be shown images"):
         results(counters, handle, ("run", {"code": "[{'type': 'image', 'image': object()}]"}))
     with pytest.raises(EnvironmentFailed, match=r"get_reward\(\) .* ZeroDivisionError"):
         counters.finish(started(counters)).result(PATIENCE)

@@ -90,7 +90,7 @@ def run(base_url, api_key, model, prompt, shots, forgets=False):
 
 class OneReplyEngine(ScriptedEngine):
     def add_request(self, request):
-        request.ids = self.chat.encode([self.replies[0] + "<|end|>"])[0]
+        request.ids = self.chat.tokenizer.encode(self.replies[0] + "<|end|>")
         request.logprobs, request.ended = [0.0] * len(request.ids), True
         self.finished.append(request)
 

@@ -10,6 +10,7 @@ from padless.logging import thumbnails
 from padless.report.page import render_page
 from padless.report.runs import find_runs
 from tests.recipes.lab import assert_same_run, lines, write_rows
+from tests.recipes.test_generate import generate
 from tests.tiny_vision import noise_png, save_tiny_vision
 
 # The second screenshot depends on the reply, so only the rank that ran the episode has seen it.
@@ -53,22 +54,25 @@ def test_two_ranks_train_on_each_others_screenshots_and_the_report_shows_them(
     assert [s["messages"] for s in lines(two, "samples.jsonl")] == [
         s["messages"] for s in lines(one, "samples.jsonl")
     ]
-    assert len(list(one.glob("thumbnails/samples/*"))) == 5 and "ufdd0" not in (one / "samples.jsonl").read_text()
+    assert (
+        len(list(one.glob("thumbnails/samples/*"))) == 5
+        and "ufdd0" not in (one / "samples.jsonl").read_text()
+    )
 
     messages = lines(two, "eval_samples.jsonl")[-1]["messages"]
     assert "user: [image 20x16]\nuser: <b>Next</b>" in dialogue_text(messages)
     page = render_page(find_runs([two]))
     thumbnail = (two / f"thumbnails/eval_samples/{messages[2]['content'][0]['id']}.jpg").read_bytes()
-    assert base64.b64encode(thumbnail).decode() in re.findall('<img src="data:image/jpeg;base64,([^"]*)', page)
+    assert base64.b64encode(thumbnail).decode() in re.findall(
+        '<img src="data:image/jpeg;base64,([^"]*)', page
+    )
     assert "&lt;b&gt;Next" in page and "<b>Next" not in page
 
 
 def test_sft_reads_generated_rows_back_with_their_images(lab, settings, tmp_path):
     output = tmp_path / "data/best.jsonl"
     own = [text for text in settings if not text.startswith(("data.eval", "eval.", "train."))]
-    command = lab.command("generate", tmp_path / "generate")
-    assert command
-    lab.run("generate", tmp_path / "generate", *own, f"output={output}", "keep=best")
+    generate(tmp_path, *own, "data=file", f"output={output}", "keep=best", "hydra.run.dir=generate")
     rows = lines(output.parent, output.name)
     assert (output.parent / rows[0]["image"]).read_bytes() == noise_png(0) and rows[0]["prompt"] == "Click."
     assert len(list(output.parent.glob("best_images/*.png"))) == 3 + 2 * len(rows)

@@ -74,7 +74,9 @@ def test_a_multimodal_reward_model_scores_as_in_transformers(context, tmp_path, 
         inputs = stock.inputs([file, "Which?<|end|>\n<|start|>assistant\nRed"])
         extra = len(stock.processor.tokenizer.encode("<|start|>assistant\n"))  # the generation prompt
         length = inputs["input_ids"].shape
-        return model(**{k: x[:, :-extra] if x.shape == length else x for k, x in inputs.items()}).logits.item()
+        return model(
+            **{k: x[:, :-extra] if x.shape == length else x for k, x in inputs.items()}
+        ).logits.item()
 
     rewards = load_rewards(RewardConfig({"model": 1.0}, name_or_path=str(folder)), context=context)
     spelled = about(context, FILES[1], stock.processor.image_token)
@@ -89,7 +91,10 @@ def test_a_text_only_reward_model_does_not_score_blind(context, tmp_path):
     config.num_labels = 1
     transformers.AutoModelForSequenceClassification.from_config(config).save_pretrained(tmp_path)
     tiny_tokenizer().save_pretrained(tmp_path)
-    settings, completions = RewardConfig({"model": 1.0}, name_or_path=str(tmp_path)), [about(context, FILES[0])]
+    settings, completions = (
+        RewardConfig({"model": 1.0}, name_or_path=str(tmp_path)),
+        [about(context, FILES[0])],
+    )
     with pytest.raises(UserError, match=r"cannot see them.*reward\.input=completion"):
         load_rewards(settings, context=context)(completions)
     assert load_rewards(replace(settings, input="completion"), context=context)(completions)[0].total

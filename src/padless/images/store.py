@@ -74,6 +74,10 @@ class ImageStore:
         """Return whether every rank finds this image in a dataset, and so needs no `add`."""
         return any(table.get(key) for table in self._tables.values())
 
+    def __bool__(self) -> bool:
+        """Return whether there is any image, so that a run on text need not look for markers."""
+        return bool(self._tables or self._added)
+
     def __contains__(self, key: int) -> bool:
         return self._get(key) is not None
 

@@ -13,11 +13,10 @@ def exchange_images(episodes: list[Episode], store: ImageStore, ranks: Ranks) ->
     """
     held = {key: image for e in episodes if e.rank == ranks.rank for key, image in e.images.items()}
     senders = {key: episode.rank for episode in episodes for key in episode.images}
-    # A dataset's image, or one that an earlier batch still holds, is here already.
-    held |= {key: HeldImage(store, key) for key in senders if key not in held and store.retain(key)}
-    wanted = set().union(*ranks.gather(senders.keys() - held.keys()))
+    missing = {key for key in senders if key not in held and not store.is_in_dataset(key)}
+    wanted = set().union(*ranks.gather(missing))
     outgoing = {key: (store.read(key), store[key].size) for key in wanted if senders[key] == ranks.rank}
     for files in ranks.gather(outgoing):
-        held |= {key: HeldImage(store, store.add(*file)) for key, file in files.items() if key not in held}
+        held |= {key: HeldImage(store, store.add(*file)) for key, file in files.items() if key in missing}
     for episode in episodes:
-        episode.images = {key: held[key] for key in episode.images}
+        episode.images = {key: held[key] for key in episode.images if key in held}
