@@ -56,7 +56,7 @@ class Environment:
         '''
         return (self._result(), 0, False) if reply != "tool" else self._result()
 
-def blind(completions, **kwargs):
+def blind(prompts, completions, image):
     return [0] * len(completions)
 
 def reward(messages, turn_ids, image, shots):

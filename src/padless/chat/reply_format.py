@@ -279,8 +279,7 @@ class ReplyFormat:
         if role not in self._roles_with_images and MARKER_START in message["content"]:
             image = marker(marked_keys(message["content"])[0])
             reply = self.build_message(None, PROBE_TEXT, [_CALL] if self._tools else [])
-            messages = [PROBE_QUESTION, reply, _TOOL_MESSAGE | {"role": role, "content": image}]
-            if image not in self._render(messages, True):
+            if image not in self._try_render(reply, _TOOL_MESSAGE | {"role": role, "content": image}):
                 raise self.chat.template.error(
                     f"cannot show an image in a {role} message",
                     "Put the image in a user message, or choose another template with data.chat_template.",

@@ -34,7 +34,7 @@ class ImageClassifier:
         self, model: Any, tokenizer: Any, source: ModelConfig, store: ImageStore, delimiters: Any
     ) -> None:
         self._model, self._name = model, source.name_or_path
-        self._images = ChatImages(partial(load_image_processor, source, tokenizer))
+        self._images = ChatImages(partial(load_image_processor, source, tokenizer, {}))
         self._images.store, processor = store, self._images.processor
         # transformers takes every placeholder for a token of an image, even one that a reply spells.
         tokens = {*delimiters, processor.tag, tokenizer.convert_ids_to_tokens(processor.placeholder_id)}
