@@ -8,6 +8,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from padless.batch import Completion, Example, Sequence
+from padless.chat.images import ChatImages
 from padless.envs.run_context import RunContext
 from padless.errors import UserError
 from tests.recipes.lab import lines, write_rows
@@ -34,7 +35,12 @@ def test_trls_own_rewards_run_unchanged(load):
 def test_a_function_named_in_reward_functions_gets_the_same_arguments_as_in_trl(load, model_folder):
     tokenizer = AutoTokenizer.from_pretrained(model_folder)
     ids = tokenizer.encode("<think>a</think>b" + tokenizer.eos_token, add_special_tokens=False)
-    context = RunContext(SimpleNamespace(tokenizer=tokenizer), ("level", "other"), steps=8, steps_per_epoch=4)
+    context = RunContext(
+        SimpleNamespace(tokenizer=tokenizer, images=ChatImages()),
+        ("level", "other"),
+        steps=8,
+        steps_per_epoch=4,
+    )
     rewards = load(ECHO, functions=["echo"], context=context)
     example = Example(0, (Sequence(np.array([5]), 1),), "Sum?", {"level": 3})
 

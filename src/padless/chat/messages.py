@@ -311,11 +311,9 @@ def _normalise_message(turn: Any, column: str, mark: MarkFn | None) -> Message:
     if role == "tool" and isinstance(content, list | dict):
         content = json.dumps(content, ensure_ascii=False, default=str)
     text = to_text(content, f"The content of a message in {column}")
-    return {
-        "role": role,
-        "content": markers + (check_unmarked(text) if mark and not has_parts else text),
-        **fields,
-    }
+    if mark and not has_parts:
+        check_unmarked(text)
+    return {"role": role, "content": markers + text if markers else text, **fields}  # keep a `ListText`
 
 
 def _is_tool_content(parts: list[dict[str, Any]], mark: MarkFn | None) -> bool:
