@@ -83,7 +83,7 @@ def test_step_results_are_converted_or_rejected_with_a_reason(load):
     }.items():
         with pytest.raises(EnvironmentFailed, match=rf"step\(\) in .*mine.py .*{message}"):
             say(games, handle, returned)
-    with pytest.raises(EnvironmentFailed, match=r"reset\(\) .* must return text or None.*gym's"):
+    with pytest.raises(EnvironmentFailed, match=r"reset\(\) .* must return text, images or None.*gym's"):
         started(games, opening="'a', {}")
 
 

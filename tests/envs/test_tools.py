@@ -77,6 +77,8 @@ def test_tool_calls_run_in_order_and_a_reply_without_any_ends_the_episode(load):
     assert counters.finish(handle).result(PATIENCE).reward == 0.25
 
     codes = ["{'a': None}", "[(1, 'a')]", "[]", "[{'type': 'text', 'text': 'a'}] * 2"]
+    record = "[{'type': 'video', 'video': 'a.mp4', 'title': 'A'}]"
+    assert results(counters, handle, ("run", {"code": record})) == [record]
     assert results(counters, handle, *(("run", {"code": code}) for code in codes)) == [*codes[:3], "aa"]
     with pytest.raises(EnvironmentFailed, match="cannot be shown images"):
         results(counters, handle, ("run", {"code": "[{'type': 'image', 'image': object()}]"}))

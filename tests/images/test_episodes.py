@@ -216,7 +216,7 @@ def test_a_bad_image_fails_its_episode_and_audio_stops_the_run(screen):
     for episode, expected in zip(screen(*({"code": code} for code in codes)).episodes, codes.values()):
         assert episode.end == "failed" and expected in episode.completion.error and episode.images
     with pytest.raises(EnvironmentFailed, match=r"step\(\) .* returned audio"):
-        screen({"code": "[{'type': 'audio', 'data': ''}]"})
+        screen({"code": "[{'type': 'audio', 'data': '', 'mimeType': 'audio/wav'}]"})
 
 
 def test_the_endpoint_reads_no_file_and_fetches_no_url(agent, tmp_path):

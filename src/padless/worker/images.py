@@ -118,9 +118,10 @@ def _to_media_part(value: Any) -> MediaPart | None:
         value = value.to_image_content().model_dump()
     if not (isinstance(value, dict) and (kind := value.get("type")) in _MEDIA_TYPES):
         return None
-    # Without one of these, it is a record such as a search result, which only happens to have such a `type`.
-    if not (value.keys() & {kind, "image_url", "data"} or isinstance(value.get("source"), dict)):
-        return None
+    fields = value.keys() - {"type", "detail", "cache_control"}
+    is_part = fields in ({kind}, {"image_url"}, {"source"}) or fields >= {"data", "mimeType"}
+    if not (is_part or (kind == "image" and kind in fields)):
+        return None  # a record such as a search result, which only happens to have such a `type`
     return MediaPart(str(kind), _to_plain(value) if "image" in kind else {})
 
 
