@@ -1,13 +1,21 @@
 """Rows with images, in every shape that users have, give the tokens of the model's own processor."""
 
 import base64
+import io
 import json
 import os
+import shutil
+import threading
 from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
+from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
+from PIL import Image
 
+from padless.api.data import data_overrides
 from padless.chat.tokenizer import load_chat_tokenizer
 from padless.config import DataConfig, ModelConfig
 from padless.errors import UserError
@@ -168,3 +176,75 @@ def test_a_text_only_model_stops_unless_the_images_are_ignored(load):
     text = load([{"messages": [user(ASK), REPLY]}]).train
     assert load(rows, ignore_columns=["images"]).train.fingerprint == text.fingerprint
     assert not text.has_images
+
+
+def test_tables_and_folders_of_datasets_keep_their_images(see, vision_chat, tmp_path):
+    import datasets
+
+    features = datasets.Features({"prompt": datasets.Value("string"), "images": [datasets.Image()]})
+    images = [[{"bytes": DOG, "path": "absent.png"}], [{"bytes": None, "path": "cat.png"}], []]
+    table = datasets.Dataset.from_dict({"prompt": ["Who?"] * 3, "images": images}, features)
+    pq.write_table(table.data.table, tmp_path / "rows.parquet")
+    found = [files_of(vision_chat, e.sequences[0]) for e in see(tmp_path / "rows.parquet", "prompts").train]
+    assert found == [[DOG], [CAT], []]
+
+    captions = {"columns": {"completion": "text"}, "prompt_template": "<image>Who?"}
+    (caption,) = see("file_name,text\ndog.png,Rex\n", name="metadata.csv", **captions).train
+    (row,) = see([{"prompt": "Who?", "completion": "Rex", "image": "dog.png"}]).train
+    assert caption.sequences[0].tokens.tolist() == row.sequences[0].tokens.tolist()
+
+
+def test_rows_in_memory_may_hold_pil_images_bytes_and_paths(see, vision_chat, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    images = [Image.open(io.BytesIO(CAT)), CAT, {"bytes": CAT, "path": None}, Path("cat.png")]
+    path = data_overrides([{"prompt": "Who?", "image": image} for image in images], None, set())["data.path"]
+    keys = [key for example in see(path, "prompts").train for key in image_keys(example.sequences[0].tokens)]
+    assert [vision_chat.images.store.open(key).tobytes() for key in keys] == [images[0].tobytes()] * 4
+
+
+def test_a_url_is_fetched_once_if_that_is_allowed(see, vision_chat, tmp_path):
+    requests = []
+
+    class Handler(SimpleHTTPRequestHandler):
+        def log_request(self, *args):
+            requests.append(self.path)
+
+    with HTTPServer(("127.0.0.1", 0), partial(Handler, directory=tmp_path)) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        url = f"http://127.0.0.1:{server.server_port}"
+        rows = [{"prompt": prompt, "image": f"{url}/dog.png"} for prompt in "ab"]
+        try:
+            see(rows, "prompts", fetch_images=True)
+            example = see(rows, "prompts", fetch_images=True).train[1]
+            assert requests == ["/dog.png"]
+            with pytest.raises(UserError, match=r"line 1: Cannot fetch .*absent.png: .*404"):
+                see([{"prompt": "a", "image": f"{url}/absent.png?secret"}], "prompts", fetch_images=True)
+        finally:
+            server.shutdown()
+    assert files_of(vision_chat, example.sequences[0]) == [DOG]
+
+
+def test_a_tool_result_may_have_an_image_but_its_json_stays_text(see, vision_chat):
+    hit = {"type": "image", "url": "https://example.com/a.png", "title": "A cat"}
+    results = [[{"type": "image", "path": "dog.png"}, ASK], [hit]]
+    rows = [{"messages": [user(ASK), REPLY, {"role": "tool", "content": x}, REPLY]} for x in results]
+    shown, as_text = (example.sequences[0] for example in see(rows).train)
+    assert files_of(vision_chat, shown) == [DOG]
+    assert vision_chat.decode(shown.response[shown.loss_mask]) == "Tom<|end|>" * 2
+    assert json.dumps([hit]) in vision_chat.decode(as_text.tokens)
+
+
+@pytest.mark.parametrize("case", ["only the processor's shows images", "it reads only parts"])
+def test_templates_that_are_made_for_a_processor_work(see, vision_folder, tmp_path, case):
+    folder = shutil.copytree(vision_folder, tmp_path / "model")
+    template = (folder / "chat_template.jinja").read_text()
+    (folder / "chat_template.jinja").unlink()
+    if case == "it reads only parts":
+        template = template.replace("message.content is string", "false")
+    else:
+        settings = json.loads((folder / "tokenizer_config.json").read_text())
+        settings["chat_template"] = template.replace("message.content is string", "true")
+        (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": template}))
+    rows = [{"prompt": "Who?", "completion": "Tom", "image": image} for image in ("cat.png", None)]
+    assert see(rows, chat=load_chat(folder)).train.fingerprint == see(rows).train.fingerprint

@@ -3,13 +3,18 @@
 import json
 import os
 import sys
+import uuid
 from collections.abc import Iterable, Mapping
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from PIL import Image
+
 from padless.api.staging import stage
 from padless.errors import UserError, first_line
+from padless.images.decode import encode_image, find_media_type, is_image_file
+from padless.images.identity import digest_image
 from padless.paths import digest_files
 
 ROWS = "rows.json"
@@ -137,22 +142,45 @@ def _write_table(dataset: Any, folder: Path) -> str:
 
 def _write_rows(rows: Iterable[Any], name: str, folder: Path) -> str:
     """Save rows as a JSON array and return its hash. Each row gets a line, so errors can name the row."""
+    encoder = _RowEncoder()
     with (folder / ROWS).open("w", encoding="utf-8") as file:
         for number, row in enumerate(rows):
             if not isinstance(row, Mapping):
                 raise UserError(f"{name}[{number}] must be a dict of columns, not a {type(row).__name__}.")
             try:
-                file.write((",\n" if number else "[") + json.dumps(row, default=_to_json_types))
+                file.write((",\n" if number else "[") + encoder.encode(row))
+            except UserError as error:
+                raise UserError(f"{name}[{number}]: {error}") from None
             except (TypeError, ValueError) as error:
                 raise UserError(f"{name}[{number}] cannot be written as JSON: {error}.") from None
         file.write("]\n")
     return digest_files([folder / ROWS])
 
 
-def _to_json_types(value: Any) -> Any:
-    """Convert a mapping, an array or a tensor to the Python types that `json` can write."""
-    if isinstance(value, Mapping):
-        return dict(value)
-    if not hasattr(value, "tolist"):  # NumPy's and torch's
-        raise TypeError(f"it holds a {type(value).__name__}")
-    return value.tolist()
+class _RowEncoder(json.JSONEncoder):
+    """Writes mappings, arrays, tensors and paths as JSON. An image is saved, and written as its path."""
+
+    def default(self, value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return dict(value)
+        if isinstance(value, os.PathLike):
+            return os.fspath(value)
+        if isinstance(value, Image.Image):
+            return self._save(encode_image(value))
+        if isinstance(value, bytes) and is_image_file(value):
+            return self._save(value)
+        if not hasattr(value, "tolist"):  # NumPy's and torch's
+            raise TypeError(f"it holds a {type(value).__name__}")
+        return value.tolist()
+
+    @cached_property
+    def _folder(self) -> Path:
+        """One folder for all calls, whose files are named by content, so that equal rows give equal JSON."""
+        return stage("images", lambda folder: "shared")
+
+    def _save(self, data: bytes) -> str:
+        path = self._folder / f"{digest_image(data).hex()}.{find_media_type(data).removeprefix('image/')}"
+        if not path.exists():
+            (draft := path.with_name(uuid.uuid4().hex)).write_bytes(data)
+            draft.replace(path)
+        return str(path)

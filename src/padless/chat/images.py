@@ -124,9 +124,8 @@ class ChatImages:
         first, *rest = apply_template(with_parts).split(tag)
         if len(rest) != len(keys):
             raise ValueError(f"it writes {tag} {len(rest)} times for {len(keys)} images")
-        return (first + "".join(marker(key) + text for key, text in zip(keys, rest))).replace(
-            _SPELLED_TAG, tag
-        )
+        marked = first + "".join(marker(key) + text for key, text in zip(keys, rest))
+        return marked.replace(_SPELLED_TAG, tag)
 
     def encode(self, text: str, encode: Callable[[str], list[int]]) -> list[int]:
         """Tokenise rendered text that has images, and give each image's tokens their own ids."""

@@ -1,5 +1,6 @@
 """Render a Jinja chat template, and check that it leaves nothing of a dialogue out."""
 
+import copy
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from padless.batch import Messages
 from padless.chat.fields import format_ignore_override, normalise_name
 from padless.chat.images import ChatImages, has_marker
-from padless.chat.messages import SENTINEL, STANDARD_FIELDS, Message
+from padless.chat.messages import SENTINEL, STANDARD_FIELDS, Message, one_turn
 from padless.config import DataConfig
 from padless.errors import UserError, first_line
 
@@ -25,10 +26,17 @@ class ChatTemplate:
     """A tokenizer's chat template, rendered exactly as `apply_chat_template` renders it.
 
     `kwargs` are the run's template variables. `origin` names the model or file that errors should point to.
+    With `is_models_own`, dialogues with images may use the processor's template instead.
     """
 
     def __init__(
-        self, tokenizer: Any, source: str, kwargs: dict[str, Any], origin: str, images: ChatImages
+        self,
+        tokenizer: Any,
+        source: str,
+        kwargs: dict[str, Any],
+        origin: str,
+        images: ChatImages,
+        is_models_own: bool = False,
     ) -> None:
         from transformers import PreTrainedTokenizerBase
 
@@ -41,6 +49,11 @@ class ChatTemplate:
             type(tokenizer).apply_chat_template is PreTrainedTokenizerBase.apply_chat_template
             and "tools" not in kwargs
         )
+        self._is_models_own = is_models_own
+        # Some processors' templates, such as SmolVLM2's, read a message's content only as a list of parts.
+        self._needs_parts = False
+        if "image" in source:
+            self._needs_parts = SENTINEL not in self.try_render(*one_turn("user", SENTINEL), generate=True)
 
     def render(
         self,
@@ -52,9 +65,12 @@ class ChatTemplate:
         """Return the messages as text. `generate` is transformers' `add_generation_prompt`."""
         if has_marker(messages):
             try:
-                return self.images.render(messages, lambda parts: self.render(parts, tools, generate, kwargs))
+                render = self._for_images.render
+                return self.images.render(messages, lambda parts: render(parts, tools, generate, kwargs))
             except ValueError as error:
                 raise self.error(f"does not show images: {error}") from error
+        if self._needs_parts:
+            messages = list(map(_with_text_part, messages))
         try:
             if self._can_render_directly and not (tools or kwargs) and _are_plain_text(messages):
                 # Fast path: for plain messages, the setup in `apply_chat_template` costs more than rendering.
@@ -75,6 +91,18 @@ class ChatTemplate:
         return ""
 
     @cached_property
+    def _for_images(self) -> "ChatTemplate":
+        """This template or, if only that shows images, the one that the model's processor has."""
+        processor = self.images.processor
+        source = processor.processor.chat_template
+        rendered = self.try_render({"role": "user", "content": [{"type": "image"}]})
+        if processor.tag in rendered or not (self._is_models_own and isinstance(source, str)):
+            return self
+        tokenizer = copy.copy(self.tokenizer)
+        tokenizer.chat_template = source
+        return ChatTemplate(tokenizer, source, self.kwargs, self.origin, self.images)
+
+    @cached_property
     def _compiled(self) -> tuple[Any, dict[str, Any]]:
         """The Jinja template as transformers compiles it, and the variables that every render gets."""
         from transformers.utils.chat_template_utils import _compile_jinja_template
@@ -88,6 +116,11 @@ class ChatTemplate:
         """Build the error "The chat template {fault}. {remedy}", naming the template's model or file."""
         origin = f"(The template is that of {self.origin}.)" if self.origin else ""
         return UserError(" ".join(filter(None, (f"The chat template {fault}.", remedy, origin))))
+
+
+def _with_text_part(message: Message) -> Message:
+    text = message.get("content")
+    return message | {"content": [{"type": "text", "text": text}]} if isinstance(text, str) else message
 
 
 def _are_plain_text(messages: Messages) -> bool:
@@ -113,7 +146,9 @@ class OmissionChecker:
         With `generate`, `messages` is a prompt. Otherwise its last message is the reply to train on.
         """
         switches = [(key, bool(value)) for key, value in kwargs.items()]
-        structure = hash((generate, bool(tools), *switches, *map(_get_structure, messages)))
+        structure = hash(
+            (generate, bool(tools), has_marker(messages), *switches, *map(_get_structure, messages))
+        )
         if structure in self._checked:
             return
 

@@ -69,6 +69,7 @@ class ChatTokenizer:
         eos_ids: set[int],
         origin: str = "",
         images: ChatImages | None = None,
+        is_models_own: bool = False,
     ) -> None:
         self.tokenizer, self.images = tokenizer, images or ChatImages()
         self._backend = getattr(tokenizer, "backend_tokenizer", None)
@@ -82,7 +83,9 @@ class ChatTokenizer:
             tokenizer.chat_template = source
         self.is_plain = source.endswith(PLAIN_TEMPLATE)
         self.reasoning_tags = find_reasoning_tags(source)
-        self.template = ChatTemplate(tokenizer, source, kwargs, origin or tokenizer.name_or_path, self.images)
+        self.template = ChatTemplate(
+            tokenizer, source, kwargs, origin or tokenizer.name_or_path, self.images, is_models_own
+        )
         self.render = self.template.render
 
         prompt, finished = self.render([PROBE_QUESTION], generate=True), self.render([PROBE_QUESTION, _REPLY])
@@ -288,13 +291,14 @@ def load_chat_tokenizer(model: ModelConfig, data: DataConfig) -> ChatTokenizer:
         partial(load_image_processor, model, tokenizer, dict(data.image_kwargs)), data.fetch_images
     )
     settings = template, dict(data.template_kwargs), _read_eos_ids(model, tokenizer), origin, images
-    chat = ChatTokenizer(tokenizer, *settings)
+    build = partial(ChatTokenizer, tokenizer, *settings, is_models_own=data.chat_template == "auto")
+    chat = build()
     # A token from `model.add_tokens` that delimits turns is made special, so that decoding can skip it.
     new_tokens = find_new_tokens(model)
     delimiters = [token for token in new_tokens if token in {*chat.terminators, *chat.escaper.placeholders}]
     if delimiters:
         _add_tokens(tokenizer, delimiters, special=True)
-        chat = ChatTokenizer(tokenizer, *settings)
+        chat = build()
     return chat
 
 

@@ -26,10 +26,10 @@ _SOURCES_OF_KEY = {
     "size": (*BUILT_IN_TASKS, "env"),
     "path": ("file",),
     "sources": ("mix",),
-    "eval_fraction": ("file", "hub", "mix"),
+    **dict.fromkeys(("eval_fraction", "image_folder"), ("file", "hub", "mix")),
     **dict.fromkeys(("name", "subset", "revision"), ("hub",)),
     **dict.fromkeys(
-        ("eval_path", "encoding", "split", "eval_split", "columns", "ignore_columns", "image_folder"),
+        ("eval_path", "encoding", "split", "eval_split", "columns", "ignore_columns"),
         ("file", "hub"),
     ),
 }

@@ -33,7 +33,7 @@ ENTRY_KEYS = {
 # The keys that an entry of `data.sources` or `eval.sets` inherits from the top-level `data` section.
 _INHERITED_KEYS = (
     *("system_prompt", "prompt_template", "strict_columns", "max_dropped", "eval_fraction"),
-    *("overlong", "txt_format", "streaming"),
+    *("overlong", "txt_format", "streaming", "image_folder"),
 )
 _TASK_REWARDS = {"cities": "f1", "calculator": "math"}
 _REWARD_NAMES = ("f1", "exact", "math", "none")  # the rewards that need no further key

@@ -11,9 +11,12 @@ from padless.chat.fields import format_names
 from padless.config import DataConfig
 from padless.data.rows import JSON_DECODER, FractionCallback, NumberedRows, Row, RowSource
 from padless.errors import UserError, first_line
+from padless.images.decode import MAX_IMAGE_BYTES
 from padless.model.patches import disable_dataset_download_counts
 
 BATCH_ROWS = 1024
+BATCH_ROWS_WITH_FILES = 16  # for a table with bytes, in which a row may have megabytes of images
+_ARCHIVES = ("zip://", "tar://")
 _TOOL_FIELDS = ("tools", "functions", "arguments")  # a template prints these as JSON, null values included
 
 
@@ -23,7 +26,9 @@ def read_parquet(file: IO[bytes], name: str, on_progress: FractionCallback) -> N
 
     try:
         parquet = pq.ParquetFile(file)
-        yield from _iter_rows(parquet.iter_batches(BATCH_ROWS), parquet.metadata.num_rows, on_progress)
+        if (batch_rows := _choose_batch_rows(parquet.schema_arrow)) < BATCH_ROWS:
+            parquet = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)  # not a row group at once
+        yield from _iter_rows(parquet.iter_batches(batch_rows), parquet.metadata.num_rows, on_progress)
     except pa.ArrowException as error:
         raise UserError(f"Cannot read {name} as Parquet: {first_line(error)}") from error
 
@@ -54,7 +59,8 @@ def open_hub_dataset(data: DataConfig, split: str) -> RowSource:
     datasets, name = _import_datasets(), f"{data.name} ({split})"
     if data.streaming and not split.replace(".", "_").isidentifier():
         raise UserError(f"With {data.key('streaming')}, a split is a name such as train, not {split}.")
-    folders = {"": Path(data.image_folder or "").expanduser().absolute()}
+    local_folder = data.name if data.name and Path(data.name).is_dir() else ""
+    folders = {"": Path(data.image_folder or local_folder).expanduser().absolute()}
     with _explain_hub_errors(data, split):
         if not data.streaming:
             dataset = datasets.load_dataset(
@@ -66,10 +72,31 @@ def open_hub_dataset(data: DataConfig, split: str) -> RowSource:
 
     def read(on_progress: FractionCallback) -> NumberedRows:
         with _explain_hub_errors(data, split):
-            yield from _iter_rows(stream.iter(BATCH_ROWS), None, on_progress)
+            yield from _iter_rows(
+                stream.iter(_choose_batch_rows(stream.features and stream.features.arrow_schema)),
+                None,
+                on_progress,
+            )
 
     # The folder that a download would go to is named for the repository's commit and the data files.
     return RowSource(name, f"{builder.cache_dir} {split} streamed", read, "row", folders=folders)
+
+
+def read_hub_file(image: Any) -> bytes | None:
+    """Read an `Image` feature that `datasets` left on the Hub or in an archive. Otherwise return None."""
+    path = image.get("path") if isinstance(image, dict) and not image.get("bytes") else None
+    if not (isinstance(path, str) and "://" in path):
+        return None
+    datasets = _import_datasets()
+    *archives, file = path.split("::")  # as in zip://1.png::hf://datasets/name/images.zip
+    is_on_hub = file.startswith(("hf://", f"{datasets.config.HF_ENDPOINT}/"))
+    if not (is_on_hub or file.startswith("/")) or not all(part.startswith(_ARCHIVES) for part in archives):
+        return None
+    try:
+        with datasets.utils.file_utils.xopen(path, "rb") as content:
+            return content.read(MAX_IMAGE_BYTES + 1)
+    except Exception as error:  # the Hub client and the archives raise different types
+        raise UserError(f"Cannot read the image {path[:300]}: {first_line(error)}") from error
 
 
 @contextmanager
@@ -92,10 +119,15 @@ def _import_datasets() -> Any:
 
 def _wrap_dataset(name: str, dataset: Any, split: str) -> RowSource:
     def read(on_progress: FractionCallback) -> NumberedRows:
-        return _iter_rows(dataset.with_format("arrow").iter(BATCH_ROWS), len(dataset), on_progress)
+        tables = dataset.with_format("arrow").iter(_choose_batch_rows(dataset.data.schema))
+        return _iter_rows(tables, len(dataset), on_progress)
 
     # The split is in the cache key because a slice such as `train[:100]` has the same files as `train`.
     return RowSource(name, split, read, "row", tuple(Path(file["filename"]) for file in dataset.cache_files))
+
+
+def _choose_batch_rows(schema: Any) -> int:
+    return BATCH_ROWS_WITH_FILES if schema and "binary" in str(schema.types) else BATCH_ROWS
 
 
 def _iter_rows(tables: Iterable[Any], num_rows: int | None, on_progress: FractionCallback) -> NumberedRows:

@@ -54,6 +54,7 @@ NO_COMPLETE_REPLY = "of samples with no whole reply"
 # Columns that identify a row from an RL run's `samples.jsonl`, and those that a multi-turn row adds.
 _SAMPLE_KEYS = frozenset({"step", "index", "truncated", "reward"})
 _EPISODE_KEYS = frozenset({"messages", "turns", "end", "tool_calls", "tool_errors"})
+IMAGE_TAG = "<image>"  # an image's place in the data of verl, LlamaFactory and ms-swift, whatever the model
 PROMPT_DIGEST = "prompt_digest"  # the column that identifies a row of `padless generate`
 # The sets of columns that each kind of training data can be read from, in order of preference.
 _PAIRS = (("prompt", "chosen", "rejected"), ("messages", "chosen", "rejected"), ("chosen", "rejected"))
@@ -158,7 +159,10 @@ class ColumnMapper:
                 f"{data.key('ignore_columns')} lists the column {min(both)}, but {data.key('columns')} or "
                 f"{data.key('prompt_template')} uses it. Remove it from one of them."
             )
-        if data.prompt_template is not None and not self.template_columns:
+        # Whether `data.prompt_template` makes the prompt from other columns, or from the image alone.
+        has_fields = bool(self.template_columns) or IMAGE_TAG in (data.prompt_template or "")
+        self.builds_prompt = has_fields and "prompt" not in self.template_columns
+        if data.prompt_template is not None and not has_fields:
             raise UserError(
                 f"{data.key('prompt_template')} must hold {{prompt}}, or another column's name in braces."
             )
@@ -337,7 +341,8 @@ class ColumnMapper:
             if required := {column: found[column] for column in shape if column in found}:
                 return required
             # `data.prompt_template` builds the prompt from other columns, so require only one of those.
-            if names := self.template_columns & set(map(normalise_name, keys)):
+            subjects = self.template_columns or {found[name] for name in IMAGE_NAMES if name in found}
+            if names := subjects & set(map(normalise_name, keys)):
                 return {"subject": min(names)}
         raise UserError(
             f"Needed columns: {_NEEDED_COLUMNS[self.kind]}. Found: {format_names(keys)}. "
@@ -351,8 +356,8 @@ class ColumnMapper:
         `SHAPES`.
         """
         available = set(found)
-        if self.template_columns and "prompt" not in self.template_columns:
-            available.add("prompt")  # the prompt template makes it from other columns
+        if self.builds_prompt:
+            available.add("prompt")
         fitting = [shape for shape in SHAPES[self.kind] if set(shape) <= available]
         return max(fitting, key=lambda shape: len(self.configured.keys() & shape), default=None)
 

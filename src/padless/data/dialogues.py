@@ -94,8 +94,8 @@ class DialogueReader:
             raise UnusableRow(LABELLED_FALSE)
         self._normalise_values(row, columns)
 
-        dialogue = self._read_messages(row, columns)
         markers = self._images.read_column(row, columns)
+        dialogue = self._read_messages(row, columns)
         if not dialogue.original_prompt:
             dialogue.original_prompt = _get_original_prompt(dialogue.prompt, row, columns)
         dialogue.digest = self._compute_digest(dialogue, row)
@@ -228,7 +228,7 @@ class DialogueReader:
             has_prompt = not is_blank(
                 _read_prompt_column(row, columns, self._mark)
             )  # a CSV has no absent cell
-        if has_prompt or self.mapper.template_columns - {"prompt"}:
+        if has_prompt or self.mapper.builds_prompt or self.mapper.template_columns - {"prompt"}:
             prompt = self._read_prompt(row, columns)
             if "messages" in columns and prompt[-1:] == sides[0]:  # often the whole of the chosen dialogue
                 prompt = prompt[:-1]

@@ -19,11 +19,12 @@ from padless.chat.fields import format_names
 from padless.config import DataConfig
 from padless.config.data import as_list
 from padless.data.arrow import is_saved_dataset, open_saved_dataset, read_parquet
-from padless.data.columns import get_known_names
+from padless.data.columns import get_configured_names, get_known_names
 from padless.data.csv_files import HEAD_LINES, looks_like_table, read_csv
 from padless.data.documents import BLOCK_CHARACTERS, read_document
 from padless.data.json_files import read_json
-from padless.data.rows import EncodingError, FractionCallback, NumberedRows, RowError, RowSource
+from padless.data.rows import EncodingError, FractionCallback, NumberedRows, Row, RowError, RowSource
+from padless.data.unused_columns import IMAGE_SUFFIX
 from padless.errors import UserError
 from padless.paths import cache_folder
 
@@ -137,8 +138,22 @@ def _open_file(path: Path, data: DataConfig, is_corpus: bool) -> RowSource:
                 remedy = f"Save it as UTF-8, or set {data.key('encoding')} (cp1252, gbk, ...)."
                 raise RowError(error.number, f"{error} {remedy}") from None
 
+    def read_metadata(on_progress: FractionCallback) -> NumberedRows:
+        return ((number, _name_image_column(row, data)) for number, row in read(on_progress))
+
     unit = "row" if suffix == ".parquet" else "line"
+    if path.stem == "metadata" and not is_document:
+        return RowSource(str(path), path.name, read_metadata, unit, (path,))
     return RowSource(str(path), "document" if is_document else suffix, read, unit, (path,))
+
+
+def _name_image_column(row: Row, data: DataConfig) -> Row:
+    """Rename the `file_name` of an `imagefolder`'s metadata to `image`, as `datasets` does."""
+    for old, new in ("file_name", "image"), ("file_names", "images"):
+        is_free = new not in row and old not in (*data.ignore_columns, *get_configured_names(data))
+        if is_free and IMAGE_SUFFIX.search(str(row.get(old))):
+            row[new] = row.pop(old)
+    return row
 
 
 @contextmanager

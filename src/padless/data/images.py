@@ -18,7 +18,8 @@ from padless.chat.images import ChatImages
 from padless.chat.loss_mask import TextSpans
 from padless.chat.messages import IMAGE_NAMES, Dialogue, check_unmarked
 from padless.config import DataConfig
-from padless.data.columns import ColumnMap
+from padless.data.arrow import read_hub_file
+from padless.data.columns import IMAGE_TAG, ColumnMap
 from padless.data.examples import short_digest
 from padless.data.rows import Row, RowError, RowNumber
 from padless.errors import UserError
@@ -28,7 +29,6 @@ from padless.images.processor import TextOnlyModel
 from padless.images.sources import ImageSource, ImageURL, fetch_image, find_source, is_empty_part
 from padless.images.table import KEY_COLLISION, ImageTableWriter, StoredImage
 
-TAG = "<image>"  # marks an image's place in the data of verl, LlamaFactory and ms-swift, whatever the model
 THREADS = min(os.cpu_count() or 1, 8)  # that check images. Each may hold one decoded image
 
 
@@ -37,28 +37,29 @@ class RowImages:
 
     def __init__(self, data: DataConfig, images: ChatImages, table: ImageTableWriter) -> None:
         self._data, self._images, self._table = data, images, table
-        self._is_ignored = not set(IMAGE_NAMES).isdisjoint(map(normalise_name, data.ignore_columns))
+        self._ignores_images = not set(IMAGE_NAMES).isdisjoint(map(normalise_name, data.ignore_columns))
         self._read_keys: dict[str, int] = {}  # by path or URL
         self._pool = ThreadPoolExecutor(THREADS)  # starts no thread until it has work
         self._checks: deque[tuple[RowNumber, ImageSource, Future[None]]] = deque()
         self._number: RowNumber = 0
-        self._folder = Path()
+        self._folder, self._has_column = Path(), False
         self.keys: set[int] = set()  # of the current row's images
 
     def start_row(self, number: RowNumber, folder: Path) -> None:
         """Begin a row, whose relative paths start from `folder`."""
-        self._number, self._folder = number, folder
+        self._number, self._folder, self._has_column = number, folder, False
         self.keys.clear()
 
     def mark(self, part: Any) -> str:
         """Return the text that stands for a message's image part."""
-        if self._is_ignored:
+        if self._ignores_images and not self._has_column:
             return ""
         return SLOT if is_empty_part(part) else self._mark_image(part)
 
     def read_column(self, row: Row, columns: ColumnMap) -> list[str]:
         """Return the markers of the images in the row's image column, and put them in the row for rewards."""
-        keys = [columns[name] for name in IMAGE_NAMES if name in columns]
+        if not (keys := [columns[name] for name in IMAGE_NAMES if name in columns]):
+            return []
         filled = {key: values for key in keys if (values := _list_cell(row[key]))}
         # Without strict columns, a column that the model has no use for is not an error.
         if not filled or not (self._data.strict_columns or self._images.are_supported):
@@ -68,7 +69,7 @@ class RowImages:
                 f"The row has images in both {' and '.join(filled)}. Choose one with "
                 f"{self._data.key('columns.images')}."
             )
-        ((key, values),) = filled.items()
+        ((key, values),), self._has_column = filled.items(), True
         markers = [self._mark_image(value, key) for value in values]
         is_list = isinstance(row[key], list) or values != [row[key]]
         row[key] = markers if is_list else markers[0]
@@ -81,9 +82,9 @@ class RowImages:
         if not (has_slots or self.keys):
             return
         in_parts = {text for messages in conversations for text in map(marker, _list_keys(messages))}
-        if has_slots or (markers and (_count(conversations[0], TAG) or in_parts)):
+        if has_slots or (markers and (_count(conversations[0], IMAGE_TAG) or in_parts)):
             if has_slots or not in_parts.issuperset(markers):  # or the column only repeats the parts' images
-                self._fill_places(dialogue, SLOT if has_slots else TAG, markers, history)
+                self._fill_places(dialogue, SLOT if has_slots else IMAGE_TAG, markers, history)
         elif markers:
             dialogue.prompt = _put_first(dialogue.prompt, markers)
         messages = [message for part in (dialogue.prompt, *dialogue.replies) for message in part]
@@ -123,7 +124,11 @@ class RowImages:
     def _fill_places(self, dialogue: Dialogue, place: str, markers: list[str], history: Messages) -> None:
         for reply in dialogue.replies or [[]]:
             if (count := _count(dialogue.prompt + reply, place)) != len(markers):
-                noun = f"{TAG} tag(s)" if place == TAG else "image part(s) with no image of their own"
+                noun = (
+                    f"{IMAGE_TAG} tag(s)"
+                    if place == IMAGE_TAG
+                    else "image part(s) with no image of their own"
+                )
                 hint = (
                     ""
                     if markers
@@ -147,7 +152,7 @@ class RowImages:
         except TextOnlyModel as error:
             ignore = format_ignore_override(self._data, column)
             raise UserError(f"{error} To train on the text alone, set {ignore}.") from error
-        source = find_source(value, self._folder)
+        source = (self._data.source == "hub" and read_hub_file(value)) or find_source(value, self._folder)
         if isinstance(source, bytes):
             key = self._store(source)
         elif (key := self._read_keys.get(str(source), -1)) < 0:

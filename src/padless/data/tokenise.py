@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from padless.batch import Kind
 from padless.chat.fields import UnparsableValue, normalise_name, parse_flag
 from padless.chat.loss_mask import LossMaskSplitter, TextSpans
-from padless.chat.messages import MEDIA_NAMES, Dialogue, Message, UnusableRow, one_turn
+from padless.chat.messages import IMAGE_NAMES, MEDIA_NAMES, Dialogue, Message, UnusableRow, one_turn
 from padless.chat.tokenizer import ChatTokenizer
 from padless.config import DataConfig
 from padless.data.columns import LABELLED_FALSE, NO_COMPLETE_REPLY, ColumnMap, ColumnMapper, read_label
@@ -32,7 +32,16 @@ REWARD_ARGUMENTS = frozenset(
 )
 _WORD = "a"  # stands in for the word before a block of a document, while that block is tokenised
 _DIALOGUE_FIELDS = ("prompt", "tools", "raw", "template_kwargs", "continues")  # of `Example.dialogue`
-_TOKENISED_COLUMNS = ("prompt", "messages", "text", "completion", "answer", "chosen", "rejected")
+_TOKENISED_COLUMNS = (
+    "prompt",
+    "messages",
+    "text",
+    "completion",
+    "answer",
+    "chosen",
+    "rejected",
+    *IMAGE_NAMES,
+)
 # How pandas, R and Excel write an empty cell. `envs/environments.py` has a slightly different list for the
 # `seed` column. Merging the two would change how existing datasets are read.
 _EMPTY_MARGIN_CELLS = ("", "nan", "na", "n/a", "#n/a", "<na>", "null", "none")

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from padless.batch import Messages
 from padless.chat.fields import format_ignore_override, is_null, normalise_name, parse_flag
 from padless.chat.messages import MEDIA_NAMES
-from padless.data.columns import LABEL_NAMES, USUAL_NAMES, ColumnMap, ColumnMapper
+from padless.data.columns import IMAGE_TAG, LABEL_NAMES, USUAL_NAMES, ColumnMap, ColumnMapper
 from padless.data.rows import MAX_COLUMNS, Row
 from padless.errors import UserError
 
@@ -29,6 +29,7 @@ _MEDIA_WORD = re.compile(
 )
 _ONLY_IMAGES = "padless trains only on text and images"
 _FILE_COLUMN = "file_name"  # in the `imagefolder` and `audiofolder` layouts of `datasets`
+IMAGE_SUFFIX = re.compile(r"\.(?:png|jpe?g|gif|webp|bmp|tiff?|avif)\b", re.IGNORECASE)
 _MAX_PATH_LENGTH = 2048
 # A media file's extension at the end of a path or URL. A `']` may follow if the cell is a printed list.
 _MEDIA_PATH = re.compile(
@@ -144,7 +145,8 @@ class UnusedColumnChecker:
         if "text" in columns and self._mapper.kind != "prompts":
             return (
                 f", which plain text cannot have. To train on {columns['text']} as the reply to an image, "
-                f"set {self.data.key('columns.completion')}={columns['text']}."
+                f"set {self.data.key('columns.completion')}={columns['text']} and "
+                f"\"{self.data.key('prompt_template')}='{IMAGE_TAG}Describe this.'\"."
             )
         return f" that the model would not see. To show them, set {self.data.key('columns.images')}={key}."
 
@@ -217,7 +219,7 @@ def _name_medium(name: str, value: Any) -> str:
         *(content[:12] if _is_media_file(content) else content for content in _get_cell_contents(value)),
     ]
     clues = " ".join(map(str, texts))
-    if re.search(r"\.(?:png|jpe?g|gif|webp)\b|WEBP", clues, re.IGNORECASE):
+    if IMAGE_SUFFIX.search(clues) or "WEBP" in clues:
         return "images"
     if re.search(r"video|\.(?:mp4|avi|mov|mkv|webm)\b|AVI ", clues, re.IGNORECASE):
         return "video"

@@ -5,5 +5,6 @@ sources      the forms in which users give an image: content parts, paths, URLs 
 decode       read an image file as a viewer would show it
 table        a dataset's images, on disk
 store        find the file of an image, given its key
+resizing     the size to which the processor scales an image
 processor    the model's own processor: the tokens that an image takes, and its pixel values
 """

@@ -53,6 +53,14 @@ def measure_image(data: bytes) -> tuple[int, int]:
         return (image.height, image.width) if _read_orientation(image) in _SIDEWAYS else image.size
 
 
+def is_image_file(data: bytes) -> bool:
+    """Return whether the bytes start as a file in one of `FORMATS` does."""
+    Image.init()
+    return any(
+        name in Image.OPEN and (accepts := Image.OPEN[name][1]) and accepts(data[:16]) for name in FORMATS
+    )
+
+
 def find_media_type(data: bytes) -> str:
     """Return an image file's MIME type, such as `image/png`."""
     with _open(data) as image:

@@ -24,9 +24,7 @@ MAX_IMAGE_TOKENS = 2**INDEX_BITS
 # A marker's delimiters are noncharacters, which Unicode reserves for a program's internal use.
 MARKER_START, MARKER_END = "\ufdd0", "\ufdd1"
 MARKER = re.compile(f"{MARKER_START}([0-9a-f]{{12}}){MARKER_END}")
-SLOT = (
-    MARKER_START + MARKER_END
-)  # the place of an image that is still to be taken from the row's image column
+SLOT = f"{MARKER_START}image{MARKER_END}"  # the place of an image that the row's image column is to fill
 
 
 def digest_image(data: bytes) -> bytes:

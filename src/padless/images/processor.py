@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import json
+from collections.abc import Hashable
 from functools import cached_property, lru_cache
 from importlib import import_module
 from typing import Any, NamedTuple
@@ -12,10 +13,13 @@ from PIL import Image
 from padless.config import ModelConfig
 from padless.errors import UserError, first_line
 from padless.images.identity import MAX_IMAGE_TOKENS
+from padless.images.resizing import scaled_size
 from padless.model.patches import import_pixtral_processor
 
 _FIXED_SETTINGS = {"return_tensors", "data_format", "input_data_format", "device", "return_row_col_info"}
 _SIZE_LIMITS = ("min_pixels", "max_pixels")  # Qwen's, which its image processor turns into a `size`
+# Settings that save most of the processor's work, and change the pixels' values but not their number.
+_QUICK_SETTINGS = {"do_rescale": False, "do_normalize": False, "resample": Image.Resampling.NEAREST}
 
 
 class TextOnlyModel(UserError):
@@ -44,23 +48,24 @@ class ImageProcessor:
         # A processor has defaults of its own, as Gemma 3's `do_pan_and_scan`, which only arguments override.
         self._arguments = {name: value for name, value in self.kwargs.items() if name not in _SIZE_LIMITS}
         self.tag: str = processor.image_token
-        self.shape = lru_cache(maxsize=4096)(self._measure)
+        self._shapes: dict[Hashable, ImageShape] = {}  # by `scaled_size`
+        self.shape = lru_cache(maxsize=4096)(self._find_shape)
 
     def pixel_inputs(self, image: Image.Image) -> dict[str, Any]:
         """Return the tensors that the processor makes of an image, such as `pixel_values`."""
-        return dict(self._process(image, return_tensors="pt"))
+        return dict(self._process(image, {}, return_tensors="pt"))
 
     @cached_property
     def digest(self) -> str:
         """A hash of the settings that decide how many tokens an image takes."""
         settings = [self.processor.to_dict(), self.processor.image_processor.to_dict(), self.kwargs]
+        settings.append(self.processor.chat_template)
         return hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode()).hexdigest()
 
-    def _process(self, image: Image.Image, **options: Any) -> Any:
+    def _process(self, image: Image.Image, settings: dict[str, Any], **options: Any) -> Any:
+        settings = copy.deepcopy(self._arguments) | settings
         try:
-            return self.processor(
-                text=[self.tag], images=[[image]], images_kwargs=copy.deepcopy(self._arguments), **options
-            )
+            return self.processor(text=[self.tag], images=[[image]], images_kwargs=settings, **options)
         except Exception as error:  # each processor checks its settings and its images in its own way
             hint = " Check data.image_kwargs." if self.kwargs else ""
             raise UserError(
@@ -68,9 +73,15 @@ class ImageProcessor:
                 f"{first_line(error).rstrip('.')}.{hint}"
             ) from error
 
-    def _measure(self, size: tuple[int, int]) -> ImageShape:
+    def _find_shape(self, size: tuple[int, int]) -> ImageShape:
         """Return the `ImageShape` of an image with this width and height. Call it as `shape`."""
-        inputs = self._process(Image.new("RGB", size), add_special_tokens=False)
+        if (scaled := scaled_size(self.processor, *size)) not in self._shapes:
+            self._shapes[scaled] = self.measure(size)
+        return self._shapes[scaled]
+
+    def measure(self, size: tuple[int, int]) -> ImageShape:
+        """Run the processor on a blank image of this width and height."""
+        inputs = self._process(Image.new("RGB", size), _QUICK_SETTINGS, add_special_tokens=False)
         ids = list(map(int, inputs["input_ids"][0]))
         if (num_tokens := ids.count(self.placeholder_id)) > MAX_IMAGE_TOKENS:
             raise UserError(f"The image takes {num_tokens:,} tokens, and the limit is {MAX_IMAGE_TOKENS:,}.")
@@ -92,11 +103,11 @@ def load_image_processor(model: ModelConfig, tokenizer: Any, kwargs: dict[str, A
     try:
         processor_class = _without_video_and_audio(_find_processor_class(config.model_type))
         settings, _ = processor_class.get_processor_dict(name, **options)
+        image_processor = transformers.AutoImageProcessor.from_pretrained(name, **options)
+        kwargs = _complete_settings(image_processor, kwargs)
         parts = dict.fromkeys(processor_class.get_attributes()) | {
             "tokenizer": copy.deepcopy(tokenizer),  # some processors add tokens to it
-            "image_processor": _configure(
-                transformers.AutoImageProcessor.from_pretrained(name, **options), kwargs
-            ),
+            "image_processor": _configure(image_processor, kwargs) if kwargs else image_processor,
         }
         return ImageProcessor(processor_class.from_dict(settings | parts), config.image_token_id, kwargs)
     except UserError:
@@ -105,16 +116,27 @@ def load_image_processor(model: ModelConfig, tokenizer: Any, kwargs: dict[str, A
         raise UserError(f"Cannot load the image processor of {name}: {first_line(error)}") from error
 
 
-def _configure(image_processor: Any, kwargs: dict[str, Any]) -> Any:
-    """Return the image processor with other settings. transformers would ignore an unknown one."""
+def _complete_settings(image_processor: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Raise for an unknown setting, which transformers would ignore, and fill in a partly given `size`."""
     known = image_processor.valid_kwargs.__annotations__.keys() - _FIXED_SETTINGS
     if unknown := sorted(kwargs.keys() - known):
         raise UserError(
             f"data.image_kwargs has {unknown[0]}, but the model's image processor takes only: "
             f"{', '.join(sorted(known))}."
         )
-    if not kwargs:
-        return image_processor
+    current = image_processor.to_dict()
+    return {
+        name: current[name] | value
+        if isinstance(value, dict)
+        and isinstance(current.get(name), dict)
+        and value.keys() <= current[name].keys()
+        else value
+        for name, value in kwargs.items()
+    }
+
+
+def _configure(image_processor: Any, kwargs: dict[str, Any]) -> Any:
+    """Return a copy of the image processor with other settings."""
     settings = {name: value for name, value in image_processor.to_dict().items() if name not in _SIZE_LIMITS}
     return type(image_processor).from_dict(settings | copy.deepcopy(kwargs))
 

@@ -74,7 +74,8 @@ def find_source(value: Any, folder: Path | None) -> ImageSource:
         field = next((key for key in _SOURCE_FIELDS if _is_set(value.get(key))), None)
         if not field:
             raise UserError("An image part holds no image. Give it a `path`, a `url` or `base64`.")
-        if field in _BASE64_FIELDS and isinstance(value[field], str):
+        # base64 has no dots. `padless.train` replaces bytes by the path of a file.
+        if field in _BASE64_FIELDS and isinstance(value[field], str) and "." not in value[field]:
             return _decode_base64(value[field])
         return find_source(value[field], folder)
     if isinstance(value, Image.Image):

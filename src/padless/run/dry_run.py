@@ -266,7 +266,10 @@ def _format_example(job: Job, example: Example) -> Text:
         text = Text(f"{title}, with the token whose state is scored in [[ ]]:\n")
 
     for marked, span in groupby(zip(is_marked, sequence.tokens.tolist()), key=lambda pair: pair[0]):
-        piece = job.chat.decode([token for _, token in span])
+        runs = (list(run) for _, run in groupby((token for _, token in span), key=lambda token: token < 0))
+        piece = "".join(
+            f"({len(run):,} image tokens)" if run[0] < 0 else job.chat.decode(run) for run in runs
+        )
         if len(piece) > MAX_SHOWN_CHARACTERS:
             piece = f"{piece[: MAX_SHOWN_CHARACTERS // 2]} ... {piece[-MAX_SHOWN_CHARACTERS // 2 :]}"
         text.append(printable(f"[[{piece}]]" if marked else piece), style="bold green" if marked else "dim")
