@@ -4,7 +4,7 @@ import copy
 import hashlib
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -21,7 +21,7 @@ from padless.chat.template import ChatTemplate
 from padless.config import DataConfig, ModelConfig
 from padless.errors import UserError, first_line
 from padless.images.identity import is_marked
-from padless.images.processor import load_image_processor
+from padless.images.processor import ImageProcessor, load_image_processor
 
 # For models without a chat template: the messages end to end, with an EOS after each reply.
 PLAIN_TEMPLATE = (
@@ -270,8 +270,15 @@ class ChatTokenizer:
         return "", ""
 
 
-def load_chat_tokenizer(model: ModelConfig, data: DataConfig) -> ChatTokenizer:
-    """Load the model's tokenizer with the chat template that `data.chat_template` selects."""
+def load_chat_tokenizer(
+    model: ModelConfig,
+    data: DataConfig,
+    load_processor: Callable[[Any, dict[str, Any]], ImageProcessor] | None = None,
+) -> ChatTokenizer:
+    """Load the model's tokenizer with the chat template that `data.chat_template` selects.
+
+    `load_processor(tokenizer, data.image_kwargs)` gives the image processor, by default from `model`.
+    """
     path = str(CHATML_TOOLS) if data.chat_template == CHATML_TOOLS.stem else data.chat_template
     template = None if path in ("auto", "none") else _read_template(path)
     tokenizer = load_tokenizer(model)
@@ -287,9 +294,8 @@ def load_chat_tokenizer(model: ModelConfig, data: DataConfig) -> ChatTokenizer:
         template, origin = tokenizer.chat_template, model.name_or_path
         # Some multimodal models, such as Mistral Small 3.1, keep their template only in the processor's file.
         template = template or _read_optional_json(model, "chat_template.json").get("chat_template")
-    images = ChatImages(
-        partial(load_image_processor, model, tokenizer, dict(data.image_kwargs)), data.fetch_images
-    )
+    load_processor = load_processor or partial(load_image_processor, model)
+    images = ChatImages(partial(load_processor, tokenizer, dict(data.image_kwargs)), data.fetch_images)
     settings = template, dict(data.template_kwargs), _read_eos_ids(model, tokenizer), origin, images
     build = partial(ChatTokenizer, tokenizer, *settings, is_models_own=data.chat_template == "auto")
     chat = build()

@@ -15,6 +15,7 @@ import torch
 from huggingface_hub.errors import StrictDataclassError
 
 from padless.errors import UserError
+from padless.model.source import PROCESSOR_FILES
 
 Files = dict[str, bytes]  # file contents, by their paths inside a model's folder
 Json = dict[str, Any]
@@ -109,6 +110,16 @@ def set_reward_head(files: Files, class_name: str, pad_id: int) -> None:
             config |= {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
         for section in _sections(config):
             section["pad_token_id"] = pad_id
+
+
+def set_image_settings(files: Files, settings: Json) -> None:
+    """Write `data.image_kwargs` into the image processor's config, which either of two files may hold."""
+    for name in files.keys() & set(PROCESSOR_FILES):
+        with edit_json(files, name) as config:
+            section = config.get("image_processor", {}) if name == "processor_config.json" else config
+            for outdated in ("min_pixels", "max_pixels") if "size" in settings else ():  # Qwen's override it
+                section.pop(outdated, None)
+            section |= settings
 
 
 def set_tokenizer(files: Files, before: Any, after: Any) -> None:

@@ -21,6 +21,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from padless.chat.tokenizer import ChatTokenizer
+from padless.checkpoints.config_edits import set_image_settings
 from padless.checkpoints.export import Exporter, WriteFailed, export_dtype, fp32_tensor_infos
 from padless.checkpoints.load import (
     STATE,
@@ -368,6 +369,8 @@ class RunExporter:
         # A LoRA export reloads the starting model anyway, so it can read the tensors that training does not
         # load (such as a vision encoder's) at that time.
         files = ModelFiles.from_source(source, not self._cfg.lora.rank, keeps_towers=has_towers(model))
+        if image_kwargs := self._cfg.data.image_kwargs:
+            set_image_settings(files.files, dict(image_kwargs))
         return files.apply_run_changes(source, model, tokenizer, set(chat.stop_ids), self._policy.dtype)
 
 

@@ -90,12 +90,17 @@ class ImageProcessor:
         return ImageShape(text, num_tokens, grid)
 
 
-def load_image_processor(model: ModelConfig, tokenizer: Any, kwargs: dict[str, Any]) -> ImageProcessor:
-    """Load a vision-language model's processor with `data.image_kwargs`, or raise if the model has none."""
+def load_image_processor(
+    model: ModelConfig, tokenizer: Any, kwargs: dict[str, Any], config: Any = None
+) -> ImageProcessor:
+    """Load a vision-language model's processor with `data.image_kwargs`, or raise if the model has none.
+
+    `config` is the model's transformers config, which an adapter's folder lacks.
+    """
     import transformers
 
     name, options = model.name_or_path, {"revision": model.revision}
-    config = transformers.AutoConfig.from_pretrained(
+    config = config or transformers.AutoConfig.from_pretrained(
         name, trust_remote_code=model.trust_remote_code, **options
     )
     if not getattr(config, "vision_config", None):

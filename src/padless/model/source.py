@@ -15,6 +15,7 @@ from padless.config import ModelConfig
 from padless.errors import UserError, first_line
 
 ADAPTER_CONFIG = "adapter_config.json"
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 NF4_BASE = "nf4_base"  # a subfolder of a QLoRA adapter, with the base model as the run quantised it
 MERGED_ONTO_NF4 = {"merged_onto": "nf4"}  # safetensors metadata that marks a QLoRA run's merged model
 # The names of weight files, in the order in which transformers and peft look for them.
@@ -82,9 +83,18 @@ def adapter_stack(source: ModelConfig) -> list[ModelConfig]:
 
 def tokenizer_source(source: ModelConfig) -> ModelConfig:
     """Return where to load the tokenizer from: the topmost adapter that has one, or else the base model."""
+    return _topmost_with(source, "tokenizer_config.json", "tokenizer.json")
+
+
+def processor_source(source: ModelConfig) -> ModelConfig:
+    """Return where to load the image processor from: the topmost adapter that has one, or the base model."""
+    return _topmost_with(source, *PROCESSOR_FILES)
+
+
+def _topmost_with(source: ModelConfig, *names: str) -> ModelConfig:
     base, *adapters = adapter_stack(source)
     for adapter in reversed(adapters):
-        if find_file(adapter, "tokenizer_config.json") or find_file(adapter, "tokenizer.json"):
+        if any(find_file(adapter, name) for name in names):
             return adapter
     return base
 

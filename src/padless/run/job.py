@@ -3,6 +3,7 @@
 It holds the config, the tokenizer, the tokenised data, the sampler and the length limits.
 """
 
+import copy
 import math
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -14,6 +15,7 @@ import numpy as np
 import torch
 
 from padless.batch import Batch, Example
+from padless.chat.images import TeacherImages
 from padless.chat.tokenizer import ChatTokenizer, describe_vocab_mismatch, load_chat_tokenizer, load_tokenizer
 from padless.config import DataConfig, GenerateConfig, ModelConfig, RunConfig
 from padless.config.defaults import fit_defaults
@@ -23,6 +25,7 @@ from padless.data.load import DataMix, Limits, LoadedData, load_data
 from padless.data.loader import DataLoader
 from padless.data.samplers import BatchSampler, MixSampler
 from padless.errors import UserError
+from padless.images.processor import ImageProcessor, load_image_processor
 from padless.layout.microbatch import DENSE_LAYOUTS
 from padless.layout.plan import Planner
 from padless.model.classifier import build_meta_classifier, is_classifier
@@ -32,7 +35,7 @@ from padless.model.limits import bidirectional_layers, context_length, why_not_p
 from padless.model.loading import build_meta_model, load_config
 from padless.model.memory_estimate import MemoryEstimate
 from padless.model.routers import RouterSpec
-from padless.model.source import tokenizer_source
+from padless.model.source import processor_source, tokenizer_source
 from padless.model.validation import validate_model_settings
 from padless.run.invocation import Invocation
 from padless.run.spec import RecipeSpec
@@ -85,7 +88,7 @@ class Job:
     @property
     def has_images(self) -> bool:
         """Whether the data has images. An environment may show some even if it has none."""
-        return getattr(self.data, "has_images", False)
+        return self.data.has_images
 
     @property
     def trains_vision(self) -> bool:
@@ -261,12 +264,21 @@ class Job:
                 f"{mismatch}. Use a teacher from the student's model family, or train on text that the "
                 "teacher wrote with sft.py."
             )
+        if self.has_images and not getattr(config, "vision_config", None):
+            raise UserError(f"The data has images, which the text-only teacher {name} cannot see.")
         context = context_length(config)
         if context and context < self.longest_sequence:
             raise UserError(
                 f"The teacher {name} has a context of {context:,} tokens, but a sequence may have "
                 f"{self.longest_sequence:,}. Set data.max_length={context}."
             )
+
+    def teacher_chat(self, teacher: ModelConfig) -> ChatTokenizer:
+        """Return the student's tokenizer and chat template, with the teacher's image processor."""
+        chat = copy.copy(self.chat)
+        load = partial(_load_processor, teacher, chat.tokenizer, dict(self.cfg.data.image_kwargs))
+        chat.images = TeacherImages(self.chat.images, load, teacher.name_or_path)
+        return chat
 
     def _cpu_budget(self) -> int:
         if self.max_turns:
@@ -290,7 +302,7 @@ def prepare_job(cfg: RunConfig, spec: RecipeSpec) -> Job:
         )
     with show_progress(f"Loading the config and tokenizer of {cfg.model.name_or_path}"):
         model_config = load_config(cfg.model)
-        chat = load_chat_tokenizer(tokenizer_source(cfg.model), cfg.data)
+        chat = load_chat_tokenizer(tokenizer_source(cfg.model), cfg.data, partial(_load_processor, cfg.model))
     validate_model_settings(cfg, model_config)
     if not spec.can_generate:
         _prepare_for_reward_model(cfg.model, model_config, chat)
@@ -330,6 +342,10 @@ def prepare_job(cfg: RunConfig, spec: RecipeSpec) -> Job:
     if job.trains_vision and not (job.has_images or job.max_turns):
         raise UserError("model.train_vision=true has nothing to train on, because the data has no images.")
     return job
+
+
+def _load_processor(source: ModelConfig, tokenizer: Any, kwargs: dict[str, Any]) -> ImageProcessor:
+    return load_image_processor(processor_source(source), tokenizer, kwargs, load_config(source))
 
 
 def max_training_length(cfg: RunConfig, model_config: Any) -> int:

@@ -5,6 +5,7 @@ a new run from another run's checkpoint, and may change more.
 """
 
 import hashlib
+import json
 import secrets
 from dataclasses import asdict, replace
 from functools import cache
@@ -24,6 +25,7 @@ from padless.model.identity import (
     identify_model,
     pin_source,
 )
+from padless.model.source import PROCESSOR_FILES, processor_source, read_json
 from padless.paths import bundled
 from padless.run.invocation import Invocation
 from padless.run.job import Job
@@ -33,6 +35,7 @@ from padless.worker.imports import source_digest
 
 # Mappings whose keys the user chooses, and may add to. A key that a checkpoint lacks counts as null there.
 NAMED_ENTRIES = ("reward.weights.", "optimizer.", SOURCES, SETS)
+IMAGE_PROCESSOR = "image_processor"  # the entry of a checkpoint's state with a hash of its settings
 
 Changes = dict[str, str]  # for each config key that differs from the checkpoint's, a sentence that says how
 
@@ -106,7 +109,18 @@ def identify_run(cfg: RunConfig, job: Job, invocation: Invocation) -> dict[str, 
         "fingerprint": job.data.fingerprint,
         "sources": {"model": model} | _digest_user_code(job, invocation.script) | teachers,
         "unresolved": {"salt": salt, "hashes": hashes},
-    }
+    } | ({IMAGE_PROCESSOR: _digest_image_processor(job.cfg)} if job.has_images else {})
+
+
+def _digest_image_processor(cfg: RunConfig) -> str:
+    """Hash the settings that turn an image into pixel values. They can change while its tokens do not."""
+    source = processor_source(cfg.model)
+    settings = [*(read_json(source, name) for name in PROCESSOR_FILES), dict(cfg.data.image_kwargs)]
+    return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
+
+
+def _has_other_processor(old: dict[str, Any], new: dict[str, Any]) -> bool:
+    return IMAGE_PROCESSOR in old.keys() & new.keys() and old[IMAGE_PROCESSOR] != new[IMAGE_PROCESSOR]
 
 
 def _digest_user_code(job: Job, script: Path) -> dict[str, Any]:
@@ -141,6 +155,8 @@ def validate_resume_or_branch(
     origin, notes = invocation.origin, {}
     if jump := state.describe_lr_jump(job):
         notes["learning rate"] = jump
+    if _has_other_processor(origin.state, identity):
+        state.remembered.clear()  # the reference scored other pixels
     if origin.is_branch:
         is_same_data = job.loader.has_fingerprint(origin.state["fingerprint"])
         differences = _validate_branch(origin.state, identity, changes, is_same_data)
@@ -217,6 +233,9 @@ def _validate_resume(
         data_changes = [change for key, change in changes.items() if policies[key] is Resume.SAME_DATA]
         cause = "" if data_changes else " (its file has changed, or this release tokenises it otherwise)"
         problems += [f"the training data differs{cause}", *data_changes]
+        remedies.add("checkpoint.accept_new_data=true")
+    if _has_other_processor(old, new) and not cfg.checkpoint.accept_new_data:
+        problems.append("the image processor's settings differ")
         remedies.add("checkpoint.accept_new_data=true")
 
     if old_digests and not cfg.checkpoint.accept_new_code:
