@@ -40,7 +40,8 @@ def stock_eval_loss(stock: StockModel):
     encode = stock.processor.tokenizer.encode
     with torch.no_grad():
         logprobs = [
-            stock.logprobs([IMAGES[number], "Which?"], encode(f"{reply}<|end|>")) for (number,), reply in ROWS[:2]
+            stock.logprobs([IMAGES[number], "Which?"], encode(f"{reply}<|end|>"))
+            for (number,), reply in ROWS[:2]
         ]
     return -torch.cat(logprobs).mean().item()
 

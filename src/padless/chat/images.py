@@ -147,19 +147,18 @@ class ChatImages:
 class TeacherImages(ChatImages):
     """A student's images with the processor of its teacher, which must give them the same tokens."""
 
-    def __init__(self, student: ChatImages, load_processor: Callable[[], ImageProcessor], name: str) -> None:
+    def __init__(self, student: ChatImages, load_processor: Callable[[], ImageProcessor]) -> None:
         super().__init__(load_processor)
-        self.store, self._student, self._name = student.store, student, name
+        self.store, self._student = student.store, student
 
     def shape(self, key: int) -> ImageShape:
         width, height = size = self.store[key].size
         shape, wanted = self.require_support().shape(size), self._student.shape(key)
         if shape.text != wanted.text:
             raise UserError(
-                f"The teacher {self._name} and the student must have the same tokens for an image, but their "
-                f"processors give one of {width} x {height} pixels other tokens: {shape.num_tokens:,} and "
-                f"{wanted.num_tokens:,} image tokens. Make their settings equal with data.image_kwargs, or "
-                "use a teacher with the student's processor."
+                f"The teacher's processor gives an image of {width} x {height} pixels other tokens than the "
+                f"student's: {shape.num_tokens:,} image tokens against {wanted.num_tokens:,}. Make their "
+                "settings equal with data.image_kwargs, or use a teacher with the student's processor."
             )
         return shape
 

@@ -277,7 +277,7 @@ class Job:
         """Return the student's tokenizer and chat template, with the teacher's image processor."""
         chat = copy.copy(self.chat)
         load = partial(_load_processor, teacher, chat.tokenizer, dict(self.cfg.data.image_kwargs))
-        chat.images = TeacherImages(self.chat.images, load, teacher.name_or_path)
+        chat.images = TeacherImages(self.chat.images, load)
         return chat
 
     def _cpu_budget(self) -> int:

@@ -54,6 +54,7 @@ from padless.terminal import show_progress
 
 if TYPE_CHECKING:
     from padless.engines.vllm.engine import VllmEngine
+    from padless.model.vision.self_check import ImageRun
 
 COMPILED = "compiled blocks"
 
@@ -93,7 +94,7 @@ class Models:
         self._trained_token_ids = self._find_trained_token_ids(policy)
         self.fast_paths = self._select_fast_paths(
             policy,
-            self.cfg.model,
+            find_image_run(job, self.cfg.model, job.chat),
             self.checks,
             decodes=generates and not self.cfg.engine.is_remote,
             keep_logits=not self.cfg.train.gradient_checkpointing,
@@ -183,8 +184,11 @@ class Models:
         # Both tokenizers have the same tokens, so resizing only adds or removes unused rows.
         resize_vocabulary(model, len(self.policy.weights.module.model.get_input_embeddings().weight))
         module = Policy(model, None, self.job.temperature).requires_grad_(False)
+        chat = self.job.teacher_chat(source)
         try:
-            paths = self._select_fast_paths(module, source, checks, is_teacher=True)
+            paths = self._select_fast_paths(
+                module, find_image_run(self.job, source, chat), checks, is_teacher=True
+            )
         except UserError as error:
             raise UserError(f"The teacher {source.name_or_path}: {error}") from error
         self.checks.refused |= {f"{path} in the teacher": reason for path, reason in checks.refused.items()}
@@ -195,7 +199,10 @@ class Models:
             across_passes=paths.splits_sequences,
             whole_images=bool(bidirectional_layers(model.config)),
         )
-        weights, features = self._parallelize(module, is_teacher=True), self.towers.frozen(source)
+        weights, features = (
+            self._parallelize(module, is_teacher=True),
+            self.towers.frozen(source, chat.images),
+        )
         teacher = Learner(weights, planner, paths.layout, image_features=features)
         self.teachers.append((source.name_or_path, teacher))
         return self._compile(teacher, "teacher")
@@ -468,13 +475,9 @@ class Models:
         return replace(planner, across_passes=self.fast_paths.splits_sequences)
 
     def _select_fast_paths(
-        self, policy: Policy, source: ModelConfig, checks: FastPathChecks, **options: bool
+        self, policy: Policy, images: "ImageRun | None", checks: FastPathChecks, **options: bool
     ) -> FastPaths:
-        padding, pad_id, images = (
-            self.cfg.padding.name,
-            self.job.chat.pad_id,
-            find_image_run(self.job, source),
-        )
+        padding, pad_id = self.cfg.padding.name, self.job.chat.pad_id
         with self._explain_out_of_memory(), show_progress("Checking the fast kernels against transformers"):
             return select_fast_paths(
                 policy,

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from padless.chat.tokenizer import ChatTokenizer
 from padless.config import ModelConfig
 from padless.engines.local.select_decoder import DecoderChoice, select_decoder
 from padless.errors import UserError
@@ -44,7 +45,7 @@ class FastPaths:
     probe: Probe  # knows the model's attention and recurrent layers, for later checks
 
 
-def find_image_run(job: "Job", source: ModelConfig) -> "ImageRun | None":
+def find_image_run(job: "Job", source: ModelConfig, chat: ChatTokenizer) -> "ImageRun | None":
     """Return what the start-up check of images needs for the model at `source`, or None if it needs none."""
     if not getattr(job.model_config, "vision_config", None):
         return None
@@ -54,7 +55,7 @@ def find_image_run(job: "Job", source: ModelConfig) -> "ImageRun | None":
         return None
     from padless.model.vision.self_check import ImageRun
 
-    return ImageRun(source, job.chat, job.has_images)
+    return ImageRun(source, chat, job.has_images)
 
 
 def select_fast_paths(
