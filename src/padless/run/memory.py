@@ -21,6 +21,7 @@ from padless.model.loading import build_meta_model, compute_dtype
 from padless.model.lora.apply import add_lora
 from padless.model.lora.token_rows import add_token_rows
 from padless.model.memory_estimate import ADAMW_BYTES, GIB, MemoryEstimate, TeacherSize
+from padless.model.multimodal import drop_kept_towers
 from padless.model.parameters import freeze_and_check
 from padless.model.vision.tower import build_meta_tower
 from padless.optim import optimizer_class
@@ -123,6 +124,8 @@ class RecipeModels:
         """The policy on the meta device, with the parameters that a run adds and freezes."""
         cfg = self.job.cfg
         model = build_meta_model(cfg.model, self.job.model_config)
+        if self.job.loads_tower:
+            drop_kept_towers(model)
         if cfg.lora.rank:
             add_lora(model, cfg.lora, cfg.seed)
             add_token_rows(model, [0] if cfg.lora.tokens else [])

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from padless.batch import Tokens
 from padless.chat.images import ChatImages
-from padless.model.blocks import transformer_blocks
 from padless.model.fsdp import ParallelModel
 from padless.model.multimodal import TRAINED_TOWER
 from padless.model.vision.features import ImageFeatures, assign_owners, image_slices
@@ -102,8 +102,9 @@ def require_input_gradients(model: Any) -> None:
 
 def checkpoint_blocks(tower: VisionTower) -> None:
     """Make each of the tower's blocks recompute its activations in the backward pass."""
-    for block in transformer_blocks(tower):
-        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+    for block in tower.modules():
+        if isinstance(block, GradientCheckpointingLayer):  # its own switch works only with dropout on
+            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
 
 
 def _require_gradient(_: nn.Module, args: Any, embeddings: Tensor) -> Tensor:
