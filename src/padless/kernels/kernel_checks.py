@@ -36,8 +36,8 @@ PROBE_WINDOW = 150
 SPLIT_AT = (
     450  # the test row's cached tokens, which end within a sliding window of where its sequences diverge
 )
-# The test row's images: at its start, longer than the sliding window, and across a chunk of queries. Two more
-# start the sequence that branches off first, and end the row.
+# Images in the test row's first sequence: one at its start, one longer than the sliding window, and one that
+# two chunks of queries divide.
 PROBE_IMAGES = [range(2), range(20, 290), range(460, 525)]
 
 

@@ -96,7 +96,7 @@ class Layout:
             # A prediction's temperature, position and target are packed into one int64, so that `np.unique`
             # merges equal predictions and sorts them by temperature.
             offset = temperatures.index(sequences[part.seq_id].temperature) * len(input_ids)
-            targets = tokens[target_positions].clip(0)  # an image in a later user turn has no loss
+            targets = np.maximum(tokens[target_positions], 0)  # an image in a later user turn has no loss
             predictions[part.seq_id] = (offset + logit_positions) << 32 | targets
         ordered = np.concatenate([predictions[seq_id] for seq_id in microbatch.target_positions])
         distinct, output_index = np.unique(ordered, return_inverse=True)

@@ -32,6 +32,9 @@ if TYPE_CHECKING:  # a text-only run never imports it
 # The largest allowed difference from the unmodified model, relative to the standard deviation of the logits.
 # Rounding errors are a hundred times smaller, and a leak between sequences is far larger.
 TOLERANCE = 1e-3
+# Sequences with images are far longer. On SmolVLM-256M their rounding errors reach 7e-5, and a wrong mask or
+# wrong features give about 1.
+IMAGE_TOLERANCE = 1e-2
 SPLIT_BUDGET = 5  # a token budget that splits the probe's sequences
 
 
@@ -70,9 +73,9 @@ class Probe:
     def requires_images(self) -> bool:
         return bool(self.images and self.images.required)
 
-    def agrees(self, actual: Tensor, expected: Tensor) -> bool:
+    def agrees(self, actual: Tensor, expected: Tensor, tolerance: float = TOLERANCE) -> bool:
         """Return whether two tensors of logits or log-probs are equal up to rounding."""
-        return bool((actual - expected).abs().max() <= TOLERANCE * self.logits.std(-1).mean())
+        return bool((actual - expected).abs().max() <= tolerance * self.logits.std(-1).mean())
 
     def check_head(self, head: FusedHead) -> None:
         """Check that the model's logits are its linear head's output, with `head`'s scale and softcap."""
@@ -118,7 +121,7 @@ class Probe:
         actual = self._score(batch, layout, budget, self.images.features)
         targets = upload([sequence.response for sequence in batch.sequences], self.device)
         expected = (self.images.logits / temperature).log_softmax(-1).gather(-1, targets[..., None])
-        if not self.agrees(actual * temperature, expected.flatten() * temperature):
+        if not self.agrees(actual * temperature, expected.flatten() * temperature, IMAGE_TOLERANCE):
             raise Unsupported("its log-probs after an image differ from those of transformers' own code")
 
     def _score(

@@ -94,9 +94,6 @@ def kernel_checks(ranks: Ranks, dtype: torch.dtype) -> Section:
     if ranks.device.type == "cpu":
         yield CPU_FLASH, partial(run_check, check_attention, CPU_FLASH, plain)
     yield PORTABLE, partial(run_check, check_attention, PORTABLE, capped)
-    check_both_ways = partial(check_attention, with_images=True)
-    yield f"{VARLEN}, images", partial(run_check, check_both_ways, VARLEN, windowed[3:6], flash=True)
-    yield f"{PORTABLE}, images", partial(run_check, check_both_ways, PORTABLE, capped[-2:])
     yield FLASH, partial(run_check, check_decode_attention, True, windowed, flash=True)
     if has_split_kv_kernel():
         check_split_kv = partial(check_decode_attention, split_kv=True)

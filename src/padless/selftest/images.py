@@ -24,6 +24,9 @@ from padless.chat.tokenizer import load_chat_tokenizer
 from padless.config import DataConfig, ModelConfig
 from padless.engines.local.images import PromptImages
 from padless.images.identity import marker
+from padless.kernels.attention import AttentionLayer, AttentionOptions
+from padless.kernels.kernel_checks import TOLERANCE, check_attention
+from padless.kernels.segment_attention import CPU_FLASH, VARLEN
 from padless.layout.microbatch import LAYOUTS
 from padless.layout.plan import Planner
 from padless.losses import sft_loss, token_weights
@@ -106,10 +109,21 @@ Prepare = Callable[[], PreparedModel]
 
 def image_checks(ranks: Ranks, dtype: torch.dtype) -> Section:
     """For each model, yield checks of its start-up, its gradients in each layout, and its generation."""
+    yield "attention both ways", partial(_check_attention, ranks.device, dtype)
     for name in MODELS:
         with tempfile.TemporaryDirectory() as folder:
             # Built lazily, so that an error in building is reported as the first check's failure.
             yield from _model_checks(name, cache(partial(_Case, name, Path(folder), ranks, dtype)))
+
+
+def _check_attention(device: torch.device, dtype: torch.dtype) -> Measurements:
+    """Check the device's fastest kernel on the attention layers of real Gemma models."""
+    layers = [AttentionLayer(4, 2, dim, dim, AttentionOptions(1.0, window=1)) for dim in (128, 256)]
+    kernel = VARLEN if device.type == "cuda" else CPU_FLASH
+    return {
+        "error": check_attention(kernel, layers, device, dtype, with_images=True),
+        "limit": TOLERANCE[dtype],
+    }
 
 
 def _model_checks(name: str, case: Callable[[], "_Case"]) -> Section:
