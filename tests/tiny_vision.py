@@ -4,13 +4,13 @@ import copy
 import io
 import json
 
-import numpy as np
 import torch
 import transformers
 from PIL import Image
 
 from padless.chat.tokenizer import load_chat_tokenizer
 from padless.config import DataConfig, ModelConfig
+from padless.model.vision import self_check
 from tests.tiny import ARCHITECTURES, DELTA, SHAPE, VOCABULARY, tiny_tokenizer
 
 FAMILIES = ("idefics3", "smolvlm", "qwen3_vl", "qwen3_5", "gemma3", "gemma4", "mistral3")
@@ -141,9 +141,7 @@ def save_tiny_vision(folder, family="idefics3", seed=0, **text_changes):
 
 def noise_png(seed, size=(24, 16)):
     """Return the bytes of a PNG file of random pixels, `size[0]` wide."""
-    pixels = np.random.default_rng(seed).integers(0, 256, (size[1], size[0], 3), dtype=np.uint8)
-    Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
-    return file.getvalue()
+    return self_check.noise_png(seed, size)
 
 
 def load_chat(folder):
