@@ -270,6 +270,11 @@ class DialogueReader:
             raise UnusableRow("with no prompt")
         values = {normalise_name(key): value for key, value in row.items()}
         values["prompt"] = prompt[first]["content"]
+        if self.mapper.builds_prompt and is_marked(values["prompt"]):
+            raise UserError(
+                f"The first user message has an image, which {self.data.key('prompt_template')} would leave "
+                "out. Put {prompt} in the template."
+            )
 
         def fill(match: re.Match[str]) -> str:
             if match[1] is None:  # a doubled brace

@@ -22,6 +22,7 @@ from padless.data.arrow import read_hub_file
 from padless.data.columns import IMAGE_TAG, ColumnMap
 from padless.data.examples import short_digest
 from padless.data.rows import Row, RowError, RowNumber
+from padless.data.unused_columns import IMAGE_SUFFIX
 from padless.errors import UserError
 from padless.images.decode import check_image, measure_image, read_image_file
 from padless.images.identity import MARKER_START, SLOT, digest_image, image_key, marked_keys, marker
@@ -42,19 +43,24 @@ class RowImages:
         self._pool = ThreadPoolExecutor(THREADS)  # starts no thread until it has work
         self._checks: deque[tuple[RowNumber, ImageSource, Future[None]]] = deque()
         self._number: RowNumber = 0
-        self._folder, self._has_column = Path(), False
+        self._folder = Path()
+        self._has_column = self._has_slots = False
         self.keys: set[int] = set()  # of the current row's images
 
     def start_row(self, number: RowNumber, folder: Path) -> None:
         """Begin a row, whose relative paths start from `folder`."""
-        self._number, self._folder, self._has_column = number, folder, False
+        self._number, self._folder = number, folder
+        self._has_column = self._has_slots = False
         self.keys.clear()
 
     def mark(self, part: Any) -> str:
         """Return the text that stands for a message's image part."""
         if self._ignores_images and not self._has_column:
             return ""
-        return SLOT if is_empty_part(part) else self._mark_image(part)
+        if not is_empty_part(part):
+            return self._mark_image(part)
+        self._has_slots = True
+        return SLOT
 
     def read_column(self, row: Row, columns: ColumnMap) -> list[str]:
         """Return the markers of the images in the row's image column, and put them in the row for rewards."""
@@ -69,18 +75,25 @@ class RowImages:
                 f"The row has images in both {' and '.join(filled)}. Choose one with "
                 f"{self._data.key('columns.images')}."
             )
-        ((key, values),), self._has_column = filled.items(), True
-        markers = [self._mark_image(value, key) for value in values]
+        ((key, values),) = filled.items()
+        self._has_column = True
+        try:
+            markers = [self._mark_image(value, key) for value in values]
+        except UserError as error:
+            if not self._images.are_supported or any(map(_looks_like_image, values)):
+                raise
+            ignore = format_ignore_override(self._data, key)
+            raise UserError(f"{error} If the column {key} does not hold images, set {ignore}.") from error
         is_list = isinstance(row[key], list) or values != [row[key]]
         row[key] = markers if is_list else markers[0]
         return markers
 
     def place(self, dialogue: Dialogue, markers: list[str], history: Messages) -> None:
         """Put the column's images into the finished dialogue, whose prompt starts with `history`."""
+        if not (self._has_slots or self.keys):
+            return
         conversations = [dialogue.prompt + reply for reply in dialogue.replies or [[]]]
         has_slots = any(SLOT in message["content"] for messages in conversations for message in messages)
-        if not (has_slots or self.keys):
-            return
         in_parts = {text for messages in conversations for text in map(marker, _list_keys(messages))}
         if has_slots or (markers and (_count(conversations[0], IMAGE_TAG) or in_parts)):
             if has_slots or not in_parts.issuperset(markers):  # or the column only repeats the parts' images
@@ -102,6 +115,8 @@ class RowImages:
         for spans in sequences:
             for text in spans:
                 if MARKER_START in text:
+                    if self._has_slots and SLOT in text:  # in a row that has no image column to read
+                        raise self._count_error(SLOT, text.count(SLOT), 0)
                     keys = marked_keys(text)
                     if not self.keys.issuperset(keys):
                         check_unmarked(text)
@@ -124,27 +139,24 @@ class RowImages:
     def _fill_places(self, dialogue: Dialogue, place: str, markers: list[str], history: Messages) -> None:
         for reply in dialogue.replies or [[]]:
             if (count := _count(dialogue.prompt + reply, place)) != len(markers):
-                noun = (
-                    f"{IMAGE_TAG} tag(s)"
-                    if place == IMAGE_TAG
-                    else "image part(s) with no image of their own"
-                )
-                hint = (
-                    ""
-                    if markers
-                    else f" If a column has them, name it in {self._data.key('columns.images')}."
-                )
-                raise UserError(
-                    f"The messages have {count} {noun}, but the row has {len(markers)} image(s).{hint}"
-                )
+                raise self._count_error(place, count, len(markers))
         later = markers[_count(dialogue.prompt, place) :]
         dialogue.prompt = _fill(dialogue.prompt, place, markers)
         dialogue.replies = [_fill(reply, place, later) for reply in dialogue.replies]
-        if place == SLOT:
-            original, own = dialogue.original_prompt, markers[_count(history, place) :]
-            is_text = isinstance(original, str)
-            filled = _fill([{"role": "user", "content": original}] if is_text else original, place, own)
-            dialogue.original_prompt = filled if not is_text or SLOT in original else original
+        # Rewards get the prompt as the data has it: with its tags, but with images in its image parts.
+        original, own = dialogue.original_prompt, markers[_count(history, place) :]
+        if not isinstance(original, str):
+            dialogue.original_prompt = _fill(original, SLOT, own)
+
+    def _count_error(self, place: str, num_places: int, num_images: int) -> UserError:
+        noun = f"{IMAGE_TAG} tag(s)" if place == IMAGE_TAG else "image part(s) with no image of their own"
+        message = f"The messages have {num_places} {noun}, but the row has {num_images} image(s)."
+        if not num_images:
+            message += (
+                f" Name the images' column in {self._data.key('columns.images')}, or train on the text alone "
+                f"with {format_ignore_override(self._data, 'images')}."
+            )
+        return UserError(message)
 
     def _mark_image(self, value: Any, column: str = "images") -> str:
         try:
@@ -194,6 +206,10 @@ def _list_cell(cell: Any) -> list[Any]:
         cell = cell if (parsed := parse_literal(cell)) is None else parsed
     values = cell if isinstance(cell, list) else [cell]
     return [value for value in values if not is_null(value) and value not in ("", {})]
+
+
+def _looks_like_image(value: Any) -> bool:
+    return isinstance(value, bytes | dict) or bool(IMAGE_SUFFIX.search(str(value)[-200:]))
 
 
 def _list_keys(messages: Messages) -> list[int]:

@@ -118,10 +118,7 @@ class UnusedColumnChecker:
                 ignores_media = ignores_media or _holds_media(value)
             elif _needs_media(name, value, dialogue, is_plain_text="text" in columns):
                 medium = _name_medium(name, value)
-                # Beside a row's images, a column of paths such as `image_path` only says where they are from.
-                if not (
-                    medium == "images" and has_images and not _is_media_file(_get_cell_contents(value)[0])
-                ):
+                if not (has_images and medium == "images" and _names_origin(name, value)):
                     raise UserError(
                         f"The column {key} holds {medium}{self._advise_on(medium, key, columns)} To go on "
                         f"without showing it to the model, set {self._ignore(key)}."
@@ -210,6 +207,12 @@ def _needs_media(name: str, value: Any, dialogue: list[Messages], is_plain_text:
         return True
     questions = (m["content"] for messages in dialogue for m in messages if m["role"] == "user")
     return " " not in path and any(map(_MEDIA_WORD.search, questions))  # as in "Describe this photo"
+
+
+def _names_origin(name: str, value: Any) -> bool:
+    """Return whether a column beside a row's images, such as `image_path`, only says where they came from."""
+    is_reference = name in MEDIA_NAMES or name.endswith(("path", "paths", "name", "url", "file", "id"))
+    return is_reference and not any(map(_is_media_file, _get_cell_contents(value)))
 
 
 def _name_medium(name: str, value: Any) -> str:
