@@ -28,7 +28,7 @@ class ChatCall:
     parallel_tool_calls: bool = True  # if false, a reply may hold at most one tool call
     logprobs: bool = False  # whether the agent wants `ChatChoice.logprobs`
     template_kwargs: dict[str, Any] = field(default_factory=dict)  # variables for the chat template
-    images: HeldImages = field(default_factory=dict)  # those whose markers are in `messages`
+    images: HeldImages = field(default_factory=dict)  # those in `messages`, until the episode takes them
     why_blind: str | None = None  # if the call has an image and the model can see none, the reason
 
 

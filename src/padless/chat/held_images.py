@@ -29,6 +29,18 @@ class HeldImage:
 HeldImages = dict[int, HeldImage]  # by key
 
 
+def take_images(*holders: HeldImages) -> HeldImages:
+    """Move images out of their holders, into a new one.
+
+    Futures and exceptions form reference cycles, which would keep the images until a full garbage collection.
+    """
+    taken: HeldImages = {}
+    for holder in holders:
+        taken |= holder
+        holder.clear()
+    return taken
+
+
 class CannotSeeImages(Exception):
     """The model can be shown no image at all, which stops the run. A bad image only fails its episode."""
 

@@ -25,6 +25,7 @@ from padless.chat.agent_transcript import (
     ReplyTree,
     digest,
 )
+from padless.chat.held_images import HeldImages, take_images
 from padless.chat.transcript import restore_dialogue
 from padless.engines.interface import Request, derive_seed
 from padless.envs.environments import MAX_CHARACTERS_PER_TOKEN, EnvResult, EpisodeFailed
@@ -122,8 +123,10 @@ class _EpisodeCalls:
         self._is_out_of_turns = False
         self._too_long: set[str | None] = set()  # the parents of the calls that were refused as too long
         self._latest_refusal = ""
+        self._images: HeldImages = {}
 
     def receive(self, exchange: Exchange) -> None:
+        self._images.update(take_images(exchange.call.images))
         self._arrived.append(exchange)
         self._wake()
 
@@ -246,7 +249,11 @@ class _EpisodeCalls:
         received = {name: turn for name, turn in self._turns.items() if turn.call.exchange.delivered}
         order = order_turns({name: _describe(turn, received) for name, turn in received.items()})
         turns = [received[name] for name in order.turns]
-        end, result, error = self._judge_outcome(agent, turns, order.ends)
+        try:
+            end, result, error = self._judge_outcome(agent, turns, order.ends)
+        except EpisodeFailed as failure:
+            failure.images = self._images
+            raise
         if len(order.ends) > 1 and self._runner.needs_order:
             self._runner.warn_once(ORDER_WARNING)
 
@@ -274,7 +281,7 @@ class _EpisodeCalls:
             seconds=result.seconds,
             turn_rewards=(*[0.0] * (len(turns) - 1), result.reward or 0.0) if turns else (),
             forfeits=error is not None,
-            images={key: image for turn in turns for key, image in turn.call.exchange.call.images.items()},
+            images=take_images(self._images),
         )
 
     def _find_limit(self, ends: set[str]) -> End | None:
@@ -301,7 +308,6 @@ class _EpisodeCalls:
             has_raised = isinstance(cause, CallFailed) and not isinstance(cause, CallTimedOut)
             if not (turns and has_raised and (limit := self._find_limit(ends))):
                 error.messages = turns[-1].transcript.messages if turns else None
-                error.images = turns[-1].call.exchange.call.images if turns else None
                 raise
             # The model ran into a limit. Leaving the episode out would let it escape a bad reward that way.
             error_type = ": ".join(str(error).split(": ")[:2])  # as in "run() in a.py failed: KeyError"

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from padless.batch import EARLY_ENDS, Completion, End, Episode, Example, Tokens, Turn, merge_turns
-from padless.chat.held_images import HeldImages
+from padless.chat.held_images import take_images
 from padless.chat.transcript import TranscriptFactory
 from padless.config import RolloutConfig
 from padless.engines.interface import Detokenizer, Request, SamplingFilter, derive_seed
@@ -99,7 +99,7 @@ def run_episode(
                 result = yield env.environments.step(handle, reply)
             except EpisodeFailed as error:
                 error.messages = transcript.messages  # so that the log shows the reply that caused it
-                error.images = _held_images(results)
+                error.images = take_images(*(result.images for result in results))
                 raise
             results.append(result)
             if result.messages:
@@ -128,7 +128,7 @@ def run_episode(
         tool_errors=sum(result.tool_errors for result in results),
         seconds=sum(result.seconds for result in results),
         turn_rewards=_turn_rewards(results, len(requests)),
-        images=_held_images(results),
+        images=take_images(*(result.images for result in results)),
     )
 
 
@@ -157,10 +157,6 @@ def build_episode(
         versions=tuple(request.weight_version for request in requests if request.weight_version is not None),
         completion=Completion(example, text, ids, end != "done", turns, **completion_fields),
     )
-
-
-def _held_images(results: list[EnvResult]) -> HeldImages:
-    return {key: image for result in results for key, image in result.images.items()}
 
 
 def _turn_rewards(results: list[EnvResult], turns: int) -> tuple[float, ...]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from padless.batch import Completion, Episode, Example
+from padless.chat.held_images import take_images
 from padless.config import EnvConfig
 from padless.envs.environments import EnvironmentFailed, EpisodeFailed
 from padless.parallel.ranks import Ranks
@@ -19,7 +20,8 @@ def failed_episode(example: Example, error: EpisodeFailed) -> Episode:
     completion = Completion(
         example, "", [], True, messages=error.messages or [], environment=error.handle, error=str(error)
     )
-    return Episode((), np.zeros(0, np.float32), "failed", completion=completion, images=error.images or {})
+    images = take_images(error.images or {})
+    return Episode((), np.zeros(0, np.float32), "failed", completion=completion, images=images)
 
 
 @dataclass

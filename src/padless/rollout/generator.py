@@ -169,7 +169,8 @@ class RolloutGenerator:
             env = self._env_spec(example)
             if not (env and env.environments.cfg.max_failed):
                 raise
-            episode = failed_episode(example, error)
+            # The traceback is in a reference cycle, and would keep this frame's episode and its images.
+            episode = failed_episode(example, error.with_traceback(None))
         self.on_episode_end()
         return episode
 
