@@ -1,7 +1,6 @@
 """Images that environments, tools and agents return, through the real worker and endpoint."""
 
 import base64
-import gc
 from contextlib import ExitStack, closing
 from functools import partial
 
@@ -177,21 +176,19 @@ def test_an_agent_that_resends_or_drops_screenshots_trains_as_in_the_stock_model
 
 
 def test_every_form_of_an_image_gives_the_same_ids_and_is_released_with_its_episode(case, screen, tmp_path):
-    (file := tmp_path / "shot.png").write_bytes(SHOTS[2])
+    (file := tmp_path / "shot.png").write_bytes(shot := noise_png(20))
     forms = [
         "{'type': 'image', 'image': shots[2]}",
         f"[{{'type': 'image', 'image': {str(file)!r}}}]",
         "[{'role': 'user', 'content': [{'type': 'image_url', 'image_url': 'data:,' + text(shots[2])}]}]",
         "{'content': [{'type': 'image', 'data': text(shots[2]), 'mimeType': 'image/png'}], 'isError': False}",
     ]
-    episodes = screen(*({"code": form} for form in forms)).episodes
+    episodes = screen(*({"code": form, "shots": [SHOTS[0], None, shot]} for form in forms)).episodes
     assert len({episode.sequences[0].tokens.tobytes() for episode in episodes}) == 1
     key, store = image_keys(episodes[0].sequences[0].tokens)[1], case.chat.images.store
     del episodes[1:]
-    gc.collect()
-    assert store.read(key) == SHOTS[2]
+    assert store.read(key) == shot
     episodes.clear()
-    gc.collect()
     assert key not in store
 
 
@@ -231,9 +228,12 @@ def test_the_endpoint_reads_no_file_and_fetches_no_url(agent, tmp_path):
         assert expected in episode.completion.reward_extra["refusal"]
 
 
-def test_a_text_only_model_stops_the_run(connect, model_folder):
-    with pytest.raises(EnvironmentFailed, match=r"reset\(\) .* returned an image.* text-only model"):
-        connect(load_chat(model_folder), "text")({"code": ""})
+def test_a_model_that_cannot_see_images_stops_the_run(case, screen, agent, monkeypatch):
+    monkeypatch.setattr(case.chat.images, "refusal", "it is blind")
+    with pytest.raises(EnvironmentFailed, match=r"reset\(\) .* returned an image.*it is blind"):
+        screen({"code": ""})
+    with pytest.raises(EnvironmentFailed, match=r"The agent sent an image.*it is blind"):
+        agent({})
 
 
 def test_a_tools_image_is_shown_or_the_template_is_blamed(case, connect):

@@ -100,6 +100,8 @@ class ChatImages:
                 return list(map(visit, value))
             if not (isinstance(value, str) and is_marked(value)):
                 return value
+            if not all(key in self.store for key in marked_keys(value)):  # a column's text spells a marker
+                return value
             parts = to_parts(value, lambda key: {"type": "image", "image": convert(key)})
             return parts if is_content or len(parts) > 1 else parts[0]["image"]
 

@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-import json
 import math
 import re
 import weakref
@@ -12,23 +11,29 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from inspect import Parameter
-from pathlib import Path
 from typing import Any
 
 from padless.batch import Example, Messages, Reply, ToolCall
 from padless.chat.fields import is_null
-from padless.chat.held_images import CannotSeeImages, HeldImages, mark_and_hold
-from padless.chat.images import has_marker, to_parts
-from padless.chat.transcript import restore_dialogue
+from padless.chat.held_images import HeldImages
 from padless.config import EnvConfig, validate
 from padless.data.tokenise import REWARD_ARGUMENTS
-from padless.envs.run_context import RunContext, excerpt
+from padless.envs.images import UnusableImage, collect_images, to_openai_prompt
+from padless.envs.results import (
+    InvalidResult,
+    MarkImage,
+    parse_agent_result,
+    parse_optional_reward,
+    parse_reset_result,
+    parse_step_result,
+    parse_tool_result,
+)
+from padless.envs.run_context import RunContext
 from padless.envs.semaphore import FutureSemaphore, Permit
 from padless.envs.tools import ToolCallCounter, accepts_arguments, build_tool_schema
 from padless.errors import UserError
-from padless.images.identity import MARKER_START, without_markers
+from padless.images.identity import without_markers
 from padless.worker.client import CallFailed, CallTimedOut, Worker, WorkerEnded
-from padless.worker.images import MediaPart
 from padless.worker.protocol import (
     NO_ARGUMENTS,
     NO_URL,
@@ -37,7 +42,6 @@ from padless.worker.protocol import (
     EnvInterface,
     InstanceSettings,
     OverlongText,
-    is_text_block,
     limit_length,
 )
 
@@ -53,17 +57,9 @@ _NUMBER = re.compile(r"[+-]?\d+|(?P<float>[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?|nan
 _EMPTY_CELL_WORDS = ("null", "none", "na", "n/a", "\\n")
 AGENT_ARGUMENTS = ("base_url", "api_key", "model")  # a column of such a name is passed as data_<name>
 CLIENT_HINT = "Pass run()'s arguments to the client: OpenAI(base_url=base_url, api_key=api_key)."
-OBSERVATION_ROLES = ("user", "tool", "system")
-FLOAT32_LIMIT = math.ldexp(1, 128)
-# Hints for a `step` that returns gym's 4-tuple or 5-tuple, keyed by the tuple's length.
-_GYM_HINTS = {
-    4: " Leave out gym's info.",
-    5: " Leave out gym's info, and return `terminated or truncated` as done.",
-}
 
 # A generator that yields each future that it must wait for. `_drive` runs it.
 Coroutine = Generator[Future[Any], None, Any]
-MarkImage = Callable[[MediaPart], str]  # stores an image, and returns its marker
 
 
 @dataclass(frozen=True)
@@ -225,8 +221,8 @@ class Environments:
 
     def _reset(self, handle: int, example: Example, seed: int) -> Coroutine:
         arguments = self._start_arguments(example, seed, {})
-        images, mark = self._collect_images()
-        parse = partial(_parse_reset_result, mark)
+        images, mark = collect_images(self._context.images)
+        parse = partial(parse_reset_result, mark)
         opening, seconds = yield from self._call(handle, "reset", arguments, parse)
         return EnvResult(opening, seconds=seconds, images=images)
 
@@ -234,7 +230,7 @@ class Environments:
         request = ("run_agent", self._start_arguments(example, seed, endpoint), self.cfg.timeout)
         [future] = self.worker.submit(request, "run", self.cfg.timeout)
         try:
-            (reward, extra), seconds = yield from self._wait(future, "run", _parse_agent_result)
+            (reward, extra), seconds = yield from self._wait(future, "run", parse_agent_result)
         except EpisodeFailed as error:
             if isinstance(error.__cause__, CallFailed) and NO_URL in error.__cause__.info.trace:
                 error.args = (f"{error}\nA client had no base_url, so padless blocked it. {CLIENT_HINT}",)
@@ -262,65 +258,27 @@ class Environments:
         positional = [name for name, kind, _ in named if kind == Parameter.POSITIONAL_ONLY and name in row]
         if not context.images.store:
             return CallArguments(row, positional)
-        prompt_names = row.keys() & {"prompt", *context.prompt_columns}
-        # An agent that names the column with the images puts them into its messages itself.
-        names_images = any(
-            MARKER_START in str(row.get(name)) for name, *_ in named if name not in prompt_names
-        )
-        if self.is_agent and prompt_names:
-            row |= dict.fromkeys(prompt_names, self._openai_prompt(example, with_columns=not names_images))
-        return CallArguments(context.with_image_handles(row), positional, has_images=True)
-
-    def _openai_prompt(self, example: Example, with_columns: bool) -> str | list[dict[str, Any]]:
-        """Return an agent's prompt, as messages or one message's content, with images as `image_url` parts.
-
-        `with_columns` adds the images of the row's image columns, where the model would be shown them.
-        """
-        prompt, store = example.prompt, self._context.images.store
-        if with_columns and has_marker(messages := restore_dialogue(example).prompt):
-            prompt = messages[-1]["content"] if isinstance(prompt, str) else messages
-
-        def convert(content: str) -> Any:
-            if MARKER_START not in content:
-                return content
-            return to_parts(
-                content, lambda key: {"type": "image_url", "image_url": {"url": store.data_url(key)}}
+        arguments = context.with_image_handles(row)
+        if self.is_agent and (prompt_names := row.keys() & {"prompt", *context.prompt_columns}):
+            # An agent that names the column with the images puts them into its messages itself.
+            columns = {name for name, *_ in named} - prompt_names
+            with_columns = all(arguments.get(name) == row.get(name) for name in columns)
+            arguments |= dict.fromkeys(
+                prompt_names, to_openai_prompt(example, context.images.store, with_columns)
             )
-
-        if isinstance(prompt, str):
-            return convert(prompt)
-        return [message | {"content": convert(message["content"])} for message in prompt]
-
-    def _collect_images(self) -> tuple[HeldImages, MarkImage]:
-        """Return an empty collection, and a function that adds an image of user code's result to it."""
-        held: HeldImages = {}
-
-        def mark(part: MediaPart) -> str:
-            if "image" not in part.kind:
-                noun = "audio" if "audio" in part.kind else "a video"
-                raise _InvalidResult(f"returned {noun}, but padless shows a model only text and images.")
-            # An MCP result may come from another machine, so only transformers' form may name a local file.
-            folder = Path() if "image" in part.fields else None
-            try:
-                return mark_and_hold(self._context.images, held, part.fields, folder)
-            except CannotSeeImages as error:
-                raise _InvalidResult(f"returned an image. {error}") from None
-            except UserError as error:
-                raise _UnusableImage(f"returned an unusable image: {error}") from None
-
-        return held, mark
+        return CallArguments(arguments, positional, has_images=True)
 
     def _step(self, handle: int, reply: Reply) -> Coroutine:
         arguments = CallArguments({"reply": reply.text}, ["reply"])
-        images, mark = self._collect_images()
-        result, seconds = yield from self._call(handle, "step", arguments, partial(_parse_step_result, mark))
+        images, mark = collect_images(self._context.images)
+        result, seconds = yield from self._call(handle, "step", arguments, partial(parse_step_result, mark))
         messages, reward, done = result
         return EnvResult(messages=messages, reward=reward, done=done, seconds=seconds, images=images)
 
     def _finish(self, handle: int) -> Coroutine:
         if not self.has_get_reward:
             return EnvResult(done=True)
-        reward, seconds = yield from self._call(handle, "get_reward", NO_ARGUMENTS, _parse_optional_reward)
+        reward, seconds = yield from self._call(handle, "get_reward", NO_ARGUMENTS, parse_optional_reward)
         return EnvResult(reward=reward, done=True, seconds=seconds)
 
     def _release(self, handles: list[int], permit: Permit | None) -> Coroutine:
@@ -338,7 +296,7 @@ class Environments:
         """Run a reply's tool calls in order. A reply without any ends the episode."""
         messages, num_errors, total_seconds = [], 0, 0.0
         characters_left = self._max_characters  # the limit covers all of a reply's results together
-        images, mark = self._collect_images()
+        images, mark = collect_images(self._context.images)
         for call in reply.calls:
             text, error, seconds = yield from self._run_tool_call(handle, call, mark)
             if error is not None:
@@ -366,7 +324,7 @@ class Environments:
         if call.error is not None or not tool:
             return None, call.error or f"Tool {call.name} not found.", 0.0
         try:
-            arguments, parse = CallArguments(call.arguments, []), partial(_parse_tool_result, mark)
+            arguments, parse = CallArguments(call.arguments, []), partial(parse_tool_result, mark)
             text, seconds = yield from self._call(handle, "tool", arguments, parse, call.name)
         except CallFailed as failure:
             if accepts_arguments(tool, call.arguments):  # otherwise the model is at fault, not the tool
@@ -416,8 +374,8 @@ class Environments:
         try:
             result, seconds = future.result()
             return parse(result), seconds
-        except _InvalidResult as error:
-            failure = EpisodeFailed if isinstance(error, _UnusableImage) else EnvironmentFailed
+        except InvalidResult as error:
+            failure = EpisodeFailed if isinstance(error, UnusableImage) else EnvironmentFailed
             raise failure(f"{self._label(name)} {error}") from None
         except WorkerEnded as error:
             raise EnvironmentFailed(self._explain(name, error)) from error
@@ -471,119 +429,3 @@ def resolve_seed(value: Any, default: int, from_table: bool) -> Any:
         return default
     # pandas writes 7 as 7.0 in a column that has an empty cell.
     return int(value) if isinstance(value, float) and value.is_integer() else value
-
-
-class _InvalidResult(Exception):
-    """An environment's method returned an invalid value.
-
-    The message has no subject, as in "must return ...". The code that catches this error puts one in front,
-    such as "step() in env.py".
-    """
-
-
-class _UnusableImage(_InvalidResult):
-    """An image is broken or too large, which may be so in a single episode."""
-
-
-def _parse_reset_result(mark: MarkImage, result: Any) -> str | None:
-    """Return the text and images that `reset` adds to the prompt, if any."""
-    text = _read_content(result, mark)
-    if result is not None and text is None:
-        problem = f"must return text, images or None, not {excerpt(result)}."
-        if isinstance(result, list) and len(result) == 2:
-            problem += " If that is gym's (observation, info), return only the observation."
-        raise _InvalidResult(problem)
-    return text
-
-
-def _parse_step_result(mark: MarkImage, result: Any) -> tuple[Messages, float, bool]:
-    """Return the observation as messages, the reward, and whether the episode is done."""
-    length = len(result) if isinstance(result, list) else 0  # the worker sends a tuple as a list
-    if length != 3:
-        shown = excerpt(tuple(result) if length else result)
-        raise _InvalidResult(
-            f"must return (observation, reward, done), not {shown}.{_GYM_HINTS.get(length, '')}"
-        )
-    observation, reward, done = result
-    if done not in (True, False):
-        raise _InvalidResult(f"must return True or False as done, not {excerpt(done)}.")
-    return _parse_observation(observation, bool(done), mark), _parse_reward(reward), bool(done)
-
-
-def _parse_reward(reward: Any) -> float:
-    if not (isinstance(reward, int | float) and abs(reward) < FLOAT32_LIMIT):
-        raise _InvalidResult(f"must return a finite number as the reward, not {excerpt(reward)}.")
-    return float(reward)
-
-
-def _parse_optional_reward(reward: Any) -> float | None:
-    return None if reward is None else _parse_reward(reward)
-
-
-def _parse_agent_result(result: Any) -> tuple[float | None, dict[str, Any]]:
-    """Return an agent's reward, and the other values that it wants logged."""
-    extra = dict(result) if isinstance(result, dict) else {"score": result}
-    try:
-        return _parse_optional_reward(extra.pop("score", math.nan)), _to_json(extra)
-    except _InvalidResult:
-        raise _InvalidResult(
-            f"must return a finite number, a dict with one under `score`, or None, not {excerpt(result)}."
-        ) from None
-
-
-def _to_json(value: Any) -> Any:
-    """Return the value as a JSON log can hold it: objects become their `repr`, and NaN becomes None."""
-    return json.loads(json.dumps(value, default=repr), parse_constant=lambda _: None)
-
-
-def _parse_tool_result(mark: MarkImage, result: Any) -> str:
-    text = _read_content(result, mark)
-    assert text is not None, "the worker turns all but a tool's images into text"
-    return text
-
-
-def _parse_observation(observation: Any, done: bool, mark: MarkImage) -> Messages:
-    if done and observation in (None, "", []):
-        return []
-    if isinstance(observation, str):
-        return [{"role": "user", "content": _read_content(observation, mark)}]
-    if not (isinstance(observation, list) and observation):
-        raise _InvalidResult(
-            f"must return text, images or a list of messages as the observation, not {excerpt(observation)}. "
-            "The observation may be None only when the episode is done."
-        )
-    return [_parse_message(message, mark) for message in observation]
-
-
-def _parse_message(message: Any, mark: MarkImage) -> dict[str, Any]:
-    content = _read_content(message.get("content"), mark) if isinstance(message, dict) else None
-    if content is None:
-        raise _InvalidResult(
-            f"must give each message a role and text or images as its content, not {excerpt(message)}."
-        )
-    if message.get("role") not in OBSERVATION_ROLES:
-        raise _InvalidResult(
-            f"returned a message with the role {excerpt(message.get('role'))}. Use one of "
-            f"{', '.join(OBSERVATION_ROLES)}: only the model writes assistant turns."
-        )
-    return without_markers(_to_json(message | {"content": ""})) | {"content": content}
-
-
-def _read_content(content: Any, mark: MarkImage) -> str | None:
-    """Return a string, an image or a list of content parts as one string, and None for anything else."""
-    if isinstance(content, str):
-        text = without_markers(content)
-        return OverlongText(text) if isinstance(content, OverlongText) else text
-    parts = content if isinstance(content, list) else [content]
-    has_images = any(isinstance(part, MediaPart) for part in parts)
-    texts = []
-    for part in parts:
-        if isinstance(part, MediaPart):
-            texts.append(mark(part))
-        elif isinstance(content, list) and is_text_block(part):
-            texts.append(without_markers(part["text"]))
-        elif has_images and isinstance(part, str):
-            texts.append(without_markers(part))
-        else:
-            return None
-    return "".join(texts)

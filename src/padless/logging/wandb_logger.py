@@ -123,13 +123,12 @@ class WandbLogger:
     def _image_cell(self, sample: dict[str, Any]) -> dict[str, Any]:
         """Return the column `image` with the sample's first image, or no column if it has no thumbnail."""
         import wandb
+        from PIL import Image
 
         messages = sample.get("messages", sample.get("prompt"))
         for message in messages if isinstance(messages, list) else ():
             for _, text in message_parts(message):
                 if isinstance(text, ImageLabel) and (file := find_thumbnail(self._folder, text.part)):
-                    from PIL import Image
-
                     with Image.open(file) as image:  # W&B copies it, so it outlasts the thumbnail
                         return {"image": wandb.Image(image, file_type="jpeg")}
         return {}

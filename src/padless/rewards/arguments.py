@@ -7,6 +7,7 @@ from inspect import Parameter
 from typing import Any
 
 from padless.batch import Completion, Example, Messages, Tokens, merge_turns
+from padless.chat.transcript import prompt_with_images
 from padless.config import RewardConfig
 from padless.envs.run_context import RunContext
 from padless.errors import UserError
@@ -115,7 +116,9 @@ class ArgumentBuilder:
     def _with_image_handles(self, completion: Completion) -> Completion:
         """Return a completion whose prompt, row and messages the reward function gets with PIL images."""
         example, convert = completion.example, self.context.with_image_handles
-        prompt = MARKER.sub(IMAGE_TAG, example.prompt) if isinstance(example.prompt, str) else example.prompt
+        # As in TRL, a prompt's messages have the images of the row's column too, and a string has none.
+        prompt = example.prompt
+        prompt = MARKER.sub(IMAGE_TAG, prompt) if isinstance(prompt, str) else prompt_with_images(example)
         example = replace(example, prompt=convert(prompt), row=convert(example.row))
         return replace(completion, example=example, messages=convert(completion.messages))
 

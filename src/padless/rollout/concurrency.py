@@ -64,7 +64,7 @@ def run_episodes(coroutines: NamedEpisodes, engine: Engine, should_stop: Callabl
                     resume(*answered.get(timeout=POLL_SECONDS))
             while not answered.empty():
                 resume(*answered.get())
-    return [episodes.pop(name) for name in coroutines]  # `resume` is in a reference cycle, and would keep them
+    return [episodes.pop(name) for name in coroutines]  # or `resume`, a reference cycle, would keep them
 
 
 async def run_episodes_async(

@@ -100,7 +100,12 @@ def pack_media(result: Any) -> Any:
             if "role" in value and "content" in value:
                 return value | {"content": pack(value["content"], depth + 1)}
             return pack(value["content"], depth + 1) if isinstance(value.get("content"), list) else value
-        return pack(value.model_dump(), depth) if _is_mcp_object(value) else value
+        if type(value).__module__.startswith(("mcp", "fastmcp")):  # a tool's result, or one of its blocks
+            if isinstance(blocks := getattr(value, "content", None), list):
+                return pack(blocks, depth + 1)
+            if hasattr(value, "model_dump"):
+                return pack(value.model_dump(by_alias=True), depth)
+        return value
 
     packed = pack(result, 0)
     if len(parts) > MAX_RESULT_IMAGES or sum(_count_bytes(part.fields) for part in parts) > MAX_RESULT_BYTES:
@@ -115,12 +120,12 @@ def _to_media_part(value: Any) -> MediaPart | None:
     if _is_pil_image(value):
         value = {"type": "image", "image": value}
     elif hasattr(type(value), "to_image_content"):  # FastMCP's `Image`
-        value = value.to_image_content().model_dump()
+        value = value.to_image_content().model_dump(by_alias=True)
     if not (isinstance(value, dict) and (kind := value.get("type")) in _MEDIA_TYPES):
         return None
     fields = value.keys() - {"type", "detail", "cache_control"}
-    is_part = fields in ({kind}, {"image_url"}, {"source"}) or fields >= {"data", "mimeType"}
-    if not (is_part or (kind == "image" and kind in fields)):
+    is_mcp = "data" in fields and fields & {"mimeType", "mime_type"}
+    if not (is_mcp or fields in ({kind}, {"image_url"}, {"source"}) or (kind == "image" and kind in fields)):
         return None  # a record such as a search result, which only happens to have such a `type`
     return MediaPart(str(kind), _to_plain(value) if "image" in kind else {})
 
@@ -150,8 +155,3 @@ def _count_bytes(value: Any) -> int:
 
 def _is_pil_image(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ()))
-
-
-def _is_mcp_object(value: Any) -> bool:
-    """Return whether the value is a result or a content block of the `mcp` package."""
-    return type(value).__module__.startswith("mcp") and hasattr(value, "model_dump")
