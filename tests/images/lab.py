@@ -47,4 +47,4 @@ def stock_eval_loss(stock: StockModel):
 
 
 def encoded_images(run):
-    return [line["padding/encoded_images"] for line in lines(run)[1:]]
+    return [line["padding/encoded_images"] for line in lines(run) if line["step"]]

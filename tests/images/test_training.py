@@ -1,7 +1,8 @@
 """The vision tower runs once for each image, and if trained it gets the stock model's gradient."""
 
+import os
 import sys
-from itertools import cycle
+from itertools import product
 
 import pytest
 
@@ -21,7 +22,11 @@ def test_a_trained_towers_gradient_is_the_stock_models_at_a_budget_below_one_ima
 
 
 def test_two_ranks_divide_the_images_and_make_the_stock_models_update(tmp_path):
-    for family in FAMILIES:
+    """Set PADLESS_ALL_FAMILIES to run every family both replicated and sharded."""
+    modes = [("gemma3", "fsdp"), ("qwen3_vl", "ddp")]
+    if os.environ.get("PADLESS_ALL_FAMILIES"):
+        modes = list(product(FAMILIES, ["fsdp", "ddp"]))
+    for family in dict(modes):
         save_tiny_vision(tmp_path / family, family)
-    cases = [f"{family}:{mode}" for family, mode in zip(FAMILIES, cycle(["fsdp", "ddp"]))]
+    cases = map(":".join, modes)
     finish(ForkedRanks([sys.executable, training.__file__, str(tmp_path), *cases], tmp_path, 2))

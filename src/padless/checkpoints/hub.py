@@ -304,8 +304,10 @@ def _is_cached(kind: str, name: str) -> bool:
 
 def _pipeline_tag(folder: Path) -> str | None:
     """Return the Hub's task name for the model in `folder`."""
-    architectures = json.loads((folder / "config.json").read_bytes()).get("architectures") or [""]
-    name = architectures[0].replace("LMHeadModel", "ForCausalLM")
+    config = json.loads((folder / "config.json").read_bytes())
+    name = (config.get("architectures") or [""])[0].replace("LMHeadModel", "ForCausalLM")
+    if config.get("vision_config") and name.endswith("ForConditionalGeneration"):
+        return "image-text-to-text"
     return next((task for ending, task in TASKS.items() if name.endswith(ending)), None)
 
 

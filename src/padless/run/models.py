@@ -242,7 +242,11 @@ class Models:
         if self.vllm:
             return self.vllm
         self.decoder = self.decoder or self._select_decoder_late()
-        decoder = self.decoder.with_images(PromptImages(self.image_features, self.layout))
+        return self.local_engine(self.decoder)
+
+    def local_engine(self, decoder: DecoderChoice) -> LocalEngine:
+        """Return a new engine that generates from the policy in this process."""
+        decoder = decoder.with_images(PromptImages(self.image_features, self.layout))
         return LocalEngine(self.policy.weights, decoder, self.job.chat, self.cfg.rollout)
 
     def tensors(self) -> dict[str, Tensor]:

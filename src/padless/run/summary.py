@@ -13,6 +13,7 @@ from padless.chat.readable import image_label
 from padless.data.samplers import MixSampler
 from padless.engines.interface import Request, Workload
 from padless.engines.local.engine import LocalEngine
+from padless.engines.local.select_decoder import PLAIN_DECODERS
 from padless.images.identity import has_images, split_image_ids
 from padless.kernels.attention import set_attn_implementation
 from padless.kernels.segment_attention import VARLEN
@@ -21,6 +22,7 @@ from padless.model.blocks import has_experts
 from padless.model.fsdp import ShardedModel
 from padless.model.heads import Policy
 from padless.model.lora.apply import adapted_fraction
+from padless.model.multimodal import TRAINED_TOWER
 from padless.model.select_kernels import CHUNKED_HEAD, NEWER_FLASH
 from padless.rollout.episode import decode_completion
 from padless.run.job import Job
@@ -50,6 +52,7 @@ def summarise_run(
     sizes = f"{len(job.data.train):,} examples, {len(job.data.eval or ()):,} held out"
     rows = {
         "model": _describe_model(models, trains),
+        "vision": _describe_tower(models),
         "4 bits": models.quantization,
         "added": " ".join(job.cfg.model.add_tokens),
         "data": "\n".join([sizes, *describe_sources(job), *job.data.notes]),
@@ -96,13 +99,12 @@ def describe_sources(job: Job) -> list[str]:
 def _describe_model(models: Models, trains: bool) -> str:
     cfg, weights = models.cfg, models.policy.weights
     text = cfg.model.name_or_path
+    num_trained = sum(x.numel() for name, x in weights.masters.items() if not name.startswith(TRAINED_TOWER))
     if cfg.lora.rank:
-        num_trained = sum(master.numel() for master in weights.masters.values())
         method = ("rs" if cfg.lora.use_rslora else "") + ("DoRA" if cfg.lora.use_dora else "LoRA")
         text += f", {method} of rank {cfg.lora.rank} ({num_trained:,} trained)"
         text += f" on {adapted_fraction(weights.module.model):.1%} of the weights"
     elif cfg.model.freeze and trains:
-        num_trained = sum(master.numel() for master in weights.masters.values())
         text += f", with {num_trained:,} of {weights.module.model.num_parameters():,} weights trained"
     if models.trained_tokens:
         text += f", and the rows of {' '.join(models.trained_tokens)}"
@@ -111,6 +113,15 @@ def _describe_model(models: Models, trains: bool) -> str:
     elif trains and has_experts(weights.module):
         text += "; no load-balancing loss"
     return text
+
+
+def _describe_tower(models: Models) -> str | None:
+    if not models.job.loads_tower:
+        return None
+    weights = list(models.image_features.tower.parameters())
+    trained = sum(weight.numel() for weight in weights if weight.requires_grad)
+    state = f"{trained:,} trained" if trained else "frozen (model.train_vision=true trains it)"
+    return f"a tower of {sum(weight.numel() for weight in weights):,} weights, {state}"
 
 
 def _describe_optimizers(models: Models) -> Iterator[str]:
@@ -233,8 +244,8 @@ def _describe_environments(rollouts: RolloutManager, trains: bool) -> str:
 def sample_preview(models: Models) -> tuple[str, str] | None:
     """Return one prompt and the start of its greedy completion, on the main rank. All ranks must call it.
 
-    It uses transformers' `generate`, so it works in recipes that have no engine. If that fails for a model,
-    there is no preview. A prompt with images has one only in a run that generates on the local engine.
+    It uses transformers' `generate`, or for images the plain decoder, so it works in recipes that have no
+    engine. If that fails for a model, there is no preview.
     """
     job, weights = models.job, models.policy.weights
     if not job.spec.can_generate:
@@ -249,7 +260,7 @@ def sample_preview(models: Models) -> tuple[str, str] | None:
     start = 0 if example.prompt else min(PREVIEW_TOKENS, len(sequence.tokens) // 2)
     prompt = sequence.tokens[: max(sequence.prompt_length, start)].tolist()
     if has_images(tokens := sequence.tokens[: len(prompt)]):
-        return _preview_on_engine(models, tokens) if job.generates_locally else None
+        return _preview_on_engine(models, tokens)
     with weights.unsharded() as policy:
         if weights.ranks.is_main:
             with suppress(Exception), warnings.catch_warnings(action="ignore"):
@@ -258,15 +269,20 @@ def sample_preview(models: Models) -> tuple[str, str] | None:
 
 
 def _preview_on_engine(models: Models, prompt: Tokens) -> tuple[str, str] | None:
-    job, engine, chat = models.job, models.engine, models.job.chat
+    job, chat = models.job, models.job.chat
+    engine = models.engine if job.generates_locally else models.local_engine(PLAIN_DECODERS[1])
     assert isinstance(engine, LocalEngine)
-    request = Request(prompt, 0, min(PREVIEW_TOKENS, job.cfg.rollout.max_new_tokens), 0.0)
+    request = Request(
+        prompt, 0, min(PREVIEW_TOKENS, job.cfg.rollout.max_new_tokens, job.max_length - len(prompt)), 0.0
+    )
     with engine.session(Workload(1, len(prompt) + request.max_new_tokens)):
-        if not models.ranks.is_main:
-            return None
-        engine.add_request(request)
-        while engine.has_unfinished_requests:
-            engine.step()
+        if models.ranks.is_main:
+            with suppress(Exception):
+                engine.add_request(request)
+                while engine.has_unfinished_requests:
+                    engine.step()
+    if not request.ids:
+        return None
     text, (keys, indices) = chat.decode(prompt), split_image_ids(prompt[prompt < 0])
     for key in keys[indices == 0].tolist():
         text = text.replace(chat.images.shape(key).text, image_label(*chat.images.store[key].size), 1)

@@ -1,0 +1,74 @@
+"""Recipes encode each image once, and save a model that transformers runs as it was trained."""
+
+import json
+
+import peft
+import pytest
+import torch
+
+from padless.batch import Batch
+from padless.run import build_run
+from tests.images.lab import VisionLab, encoded_images, stock_eval_loss
+from tests.recipes.in_process import load_bundled
+from tests.recipes.lab import lines
+from tests.recipes.test_run_state import train_on
+from tests.tiny_vision import StockModel
+
+TRAIN_VISION = "model.train_vision=true", "optimizer.lr=1e-2"
+
+
+def edit_processor(folder, **changes):
+    file = folder / "preprocessor_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+def test_ppo_encodes_each_image_once_for_sampling_the_reference_the_critic_and_all_updates(tmp_path):
+    VisionLab(tmp_path, "idefics3").run(
+        "ppo", run := tmp_path / "run", "train.max_steps=1", "eval.max_examples=0"
+    )
+    assert encoded_images(run) == [3]
+    assert lines(run)[-1]["padding/images"] == 6 * 3
+
+
+def test_the_export_and_the_adapter_have_the_trained_tower_and_the_image_settings(tmp_path):
+    lab, run = VisionLab(tmp_path, "gemma3"), tmp_path / "run"
+    settings = *TRAIN_VISION, "lora=default", "+data.image_kwargs.do_normalize=false", "checkpoint.every=2"
+    lab.run("sft", run, *settings)
+    trained_loss, stock = pytest.approx(lines(run)[-1]["eval/loss"], abs=1e-3), StockModel(run / "model")
+    assert stock_eval_loss(stock) == trained_loss
+    stock.model = peft.PeftModel.from_pretrained(StockModel(lab.model).model, run / "adapter")
+    assert stock_eval_loss(stock) == trained_loss
+    assert json.loads((run / "run.json").read_text())["showcase"]
+
+    edit_processor(lab.model, rescale_factor=0.5)  # which leaves the tokens as they are
+    refusal = lab.run("sft", run, *settings, f"checkpoint.resume={run}", fails=True)
+    assert "the image processor's settings differ" in refusal.stderr
+
+
+def test_the_reference_keeps_the_starting_tower_and_a_moving_one_follows(tmp_path):
+    lab = VisionLab(tmp_path, "gemma3")
+    arguments = lab.command("sft", tmp_path / "run", *TRAIN_VISION, "train.max_steps=1")[2:]
+    with build_run(*load_bundled("sft").configure(arguments)) as run:
+        reference, moving = run.models.reference(), run.models.moving_reference()
+        start = run.policy.score(batch := Batch.of_examples(run.dataset[:2]))
+        for step in run.steps():
+            train_on(run, step)
+            trained = run.policy.score(batch)
+            assert (trained - start).abs().max() > 0.1
+            torch.testing.assert_close(
+                [reference.score(batch), moving.score(batch)], [start] * 2, atol=1e-3, rtol=0
+            )
+            moving.follow()
+            torch.testing.assert_close(moving.score(batch), trained, atol=1e-3, rtol=0)
+    exported_loss = stock_eval_loss(StockModel(tmp_path / "run/model"))
+    assert exported_loss == pytest.approx(lines(tmp_path / "run")[-1]["eval/loss"], abs=1e-3)
+
+
+def test_a_teacher_with_other_tokens_for_an_image_is_refused(tmp_path):
+    lab = VisionLab(tmp_path, "idefics3")
+    edit_processor(lab.teacher, do_image_splitting=False)
+    assert "other tokens than the student's" in lab.run("distill", tmp_path / "run", fails=True).stderr
+
+
+def test_training_the_tower_needs_one(lab, tmp_path):
+    assert "is text-only" in lab.run("sft", tmp_path / "run", *TRAIN_VISION, fails=True).stderr
