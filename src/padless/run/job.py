@@ -87,8 +87,13 @@ class Job:
 
     @property
     def has_images(self) -> bool:
-        """Whether the data has images. An environment may show some even if it has none."""
         return self.data.has_images
+
+    @property
+    def may_see_images(self) -> bool:
+        """Whether the data has images, or the run has an environment of the user's, which may show some."""
+        envs = (source.env for source in self.data_sources.values())
+        return self.has_images or any(env.active and not env.built_in for env in envs)
 
     @property
     def trains_vision(self) -> bool:
@@ -339,7 +344,7 @@ def prepare_job(cfg: RunConfig, spec: RecipeSpec) -> Job:
         )
     for teacher in cfg.teachers.values():
         job.validate_teacher(teacher)
-    if job.trains_vision and not (job.has_images or job.max_turns):
+    if job.trains_vision and not job.may_see_images:
         raise UserError("model.train_vision=true has nothing to train on, because the data has no images.")
     return job
 

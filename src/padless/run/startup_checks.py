@@ -49,8 +49,7 @@ def find_image_run(job: "Job", source: ModelConfig, chat: ChatTokenizer) -> "Ima
     """Return what the start-up check of images needs for the model at `source`, or None if it needs none."""
     if not getattr(job.model_config, "vision_config", None):
         return None
-    envs = [data_source.env for data_source in job.data_sources.values()]
-    if not (job.has_images or any(env.active and not env.built_in for env in envs)):
+    if not job.may_see_images:
         job.chat.images.refusal = "the run's data has none, so the start-up check did not cover them"
         return None
     from padless.model.vision.self_check import ImageRun
