@@ -48,6 +48,11 @@ class Request:
     ended: bool = False  # by a stop token or a stop string, not by `max_new_tokens`
     weight_version: int | None = None  # from a remote engine: the oldest that sampled any of `ids`
 
+    @property
+    def last_token(self) -> int:
+        """The token that the next decode step is fed. It is negative if it ends the prompt's last image."""
+        return self.ids[-1] if self.ids else int(self.prompt[-1])
+
     @cached_property
     def has_images(self) -> bool:
         return has_images(self.prompt)

@@ -15,6 +15,7 @@ from padless.engines.local import fast_decoder, prefill, scheduler
 from padless.engines.local.block_manager import BlockManager
 from padless.engines.local.images import PromptImages
 from padless.engines.local.select_decoder import FAST, PLAIN_DECODERS
+from padless.errors import UserError
 from padless.images.identity import image_runs, image_token_ids, split_image_ids, to_placeholders
 from padless.layout.inputs import Layout
 from padless.model.loading import load_model
@@ -25,6 +26,7 @@ from padless.selftest.models import build_requests, request_to_sequence, run_req
 from tests.building import Letters, engine, learner_of
 from tests.engines.local.test_engine import ENDLESS, ONE_TOKEN_A_STEP, output_ids, positions_fed, variants
 from tests.images.cases import FIRST, SECOND, TALL, tokenise
+from tests.images.test_start_up import no_kernel_checks, start  # noqa: F401
 from tests.tiny import VOCABULARY
 from tests.tiny_vision import FAMILIES, VISION_VOCABULARY, StockModel, load_chat, save_tiny_vision
 
@@ -36,6 +38,7 @@ class Setting:
     """A tiny model's local engine, and its stock twin."""
 
     def __init__(self, folder):
+        self.folder = folder
         self.chat, self.stock, source = load_chat(folder), StockModel(folder), ModelConfig(str(folder))
         self.features = ImageFeatures(self.chat.images, partial(load_tower, source))
         self.layout = Layout("shared_prefix")
@@ -189,3 +192,15 @@ def test_a_prefill_that_must_keep_images_whole_does_not_start_from_half_of_one()
     waiting = deque(build_requests([prompt], 1, 1))
     (chunk,), _ = scheduler.Scheduler(blocks, 1, 1, whole_images=True).schedule(waiting)
     assert (chunk.start, chunk.tokens) == (40, [*image, 5])
+
+
+@pytest.mark.usefixtures("no_kernel_checks")
+def test_a_decoder_that_gets_images_wrong_is_replaced_or_later_refuses_them(setting, monkeypatch):
+    monkeypatch.setattr(fast_decoder, "bidirectional_layers", lambda _: None)
+    paths, checks, _ = start(setting("gemma3").folder, decodes=True)
+    assert paths.decoder.name == "plain decoder" and "after an image" in checks.refused[FAST]
+
+    paths, _, chat = start(setting("gemma3").folder, required=False, decodes=True)
+    assert paths.decoder.name == FAST
+    with pytest.raises(UserError, match="in the fast decoder, its decoded logits after an image"):
+        tokenise(chat, [FIRST])

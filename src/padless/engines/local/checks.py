@@ -26,8 +26,9 @@ from padless.engines.local.attention_metadata import (
 )
 from padless.engines.local.block_manager import BlockManager, BlockTable
 from padless.engines.local.cuda_graphs import StepFn, capture_graph
-from padless.engines.local.decoder import Decoder
+from padless.engines.local.decoder import PADDED, Decoder
 from padless.engines.local.fast_decoder import default_block_size
+from padless.engines.local.images import PromptImages
 from padless.engines.local.kv_cache import KVCache
 from padless.engines.local.paged_attention import PagedAttention
 from padless.engines.local.recurrent_state import StateCache, StepRecurrence
@@ -44,7 +45,7 @@ from padless.kernels.kernel_checks import (
 from padless.kernels.recurrent.checks import distinct_layers, probe_case
 from padless.kernels.recurrent.interception import PLAIN_TORCH
 from padless.kernels.recurrent.recurrences import RecurrentLayer, to_plain_torch
-from padless.layout.inputs import upload
+from padless.layout.inputs import Layout, upload
 from padless.model.blocks import experts_kernel
 from padless.model.heads import Policy
 from padless.model.self_check import Probe
@@ -62,10 +63,41 @@ def check_decoder(probe: Probe, make: Callable[..., Decoder]) -> None:
     """Check that decoding token by token gives the same logits as one full forward pass.
 
     `probe` has a few short test sequences and their expected logits. `make` builds the `Decoder` to check.
+    If the run's data has images, the check covers those too.
     """
     for logits, sequences, positions in _decode_probe(probe, probe.policy, make):
         if not probe.agrees(logits, probe.logits[sequences, positions]):
             raise Unsupported("its decoded logits differ from those of a full forward pass")
+    if probe.requires_images:
+        check_image_decoding(probe, make)
+
+
+def check_image_decoding(probe: Probe, make: Callable[..., Decoder]) -> None:
+    """Check that decoding after prompts with images gives the logits of transformers' multimodal model."""
+    assert probe.images
+    batch, expected = probe.images.batch, probe.images.logits
+    images = PromptImages(
+        probe.images.features, Layout(PADDED, three_axis_positions=probe.images.three_axis_positions)
+    )
+    decoder = make(probe.policy, Workload(len(batch), batch.longest, multi_turn=False), 2**40, images=images)
+    responses = [sequence.response.tolist() for sequence in batch.sequences]
+    requests = [
+        Request(sequence.tokens[: sequence.prompt_length], number, len(responses[number]), temperature=1.0)
+        for number, sequence in enumerate(batch.sequences)
+    ]
+    waiting = deque(requests)
+    while any(len(request.ids) < request.max_new_tokens for request in requests):
+        rows, steps = decoder.schedule(waiting, frozenset())
+        for step in range(steps):
+            tokens = upload([row.last_token for row in rows], probe.device)
+            logits = decoder.step(tokens, step, with_logits=True)[:, 3:].float()
+            if not probe.agrees(logits, torch.stack([expected[row.seed, len(row.ids)] for row in rows])):
+                raise Unsupported(
+                    "its decoded logits after an image differ from those of transformers' own code"
+                )
+            for row in rows:
+                row.ids.append(responses[row.seed][len(row.ids)])
+        decoder.update([row for row in rows if len(row.ids) == row.max_new_tokens])
 
 
 def check_decode_attention(

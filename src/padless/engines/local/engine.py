@@ -109,7 +109,7 @@ class LocalEngine:
 
         Returns `[rows, steps, 3]`: each token, its log-prob and the entropy of its distribution.
         """
-        tokens = upload([r.ids[-1] if r.ids else r.prompt[-1] for r in requests], self.weights.ranks.device)
+        tokens = upload([request.last_token for request in requests], self.weights.ranks.device)
         sampled = [decoder.step(tokens, 0)]
         for step in range(1, steps):
             sampled.append(decoder.step(sampled[-1][:, 0].long(), step))

@@ -328,7 +328,7 @@ class FastDecoder:
         It is not if a prefill joins it, or if it feeds the last token of a prompt that ends with an image.
         """
         rows = self.scheduler.rows
-        if not merged and all(request.ids or request.prompt[-1] >= 0 for request in rows):
+        if not merged and all(request.last_token >= 0 for request in rows):
             return None
         spans = [TokenSpan(request, table.length, table.length + 1) for request, table in rows.items()]
         padding = spans[:1] * (self._spec.rows - len(spans))

@@ -118,8 +118,8 @@ class Scheduler:
             promised += manager.blocks_needed(table, _length_after(request, headroom))
             start = table.length
             manager.append(table, ids[start:])
-            if self._whole_images and start < len(ids) and not request.ids and request.prompt[-1] < 0:
-                ids.append(int(request.prompt[-1]))  # its image's other tokens see it. It is decoded again
+            if self._whole_images and start < len(ids) and request.last_token < 0:
+                ids.append(request.last_token)  # its image's other tokens see it. It is decoded again
             admitted.append((table, start, ids))
         return admitted
 

@@ -17,6 +17,7 @@ from padless.engines.local.checks import (
     check_decode_attention,
     check_decode_recurrences,
     check_decoder,
+    check_image_decoding,
 )
 from padless.engines.local.cuda_graphs import capture_graph
 from padless.engines.local.decoder import Decoder, PlainDecoder
@@ -32,7 +33,7 @@ from padless.model.select_kernels import PACKING, FastPathChecks
 from padless.model.self_check import Probe
 
 FAST, FLASH, GRAPHS, COMPILED = "fast decoder", "flash decoding", "CUDA graphs", "compiled decoding"
-SPLIT_KV = "split-KV kernel"
+SPLIT_KV, IMAGE_DECODING = "split-KV kernel", "generating from images"
 PROBE_BLOCK_SIZE = 4  # so that the probe's short sequences span several blocks
 
 
@@ -76,6 +77,7 @@ def select_decoder(probe: Probe, checks: FastPathChecks, layout: Layout, dtype: 
         FAST, partial(FastDecoder, attention_layers=probe.layers, recurrent_layers=probe.recurrent_layers)
     )
     if checks.passes(FAST, _check_fast, probe, checks, fast, dtype):
+        _check_possible_images(probe, checks, fast)
         if probe.device.type == "cuda" and checks.passes(FLASH, _check_flash, probe, dtype):
             fast = fast.using(FLASH, flash=True)
             if has_split_kv_kernel() and checks.passes(SPLIT_KV, _check_flash, probe, dtype, True):
@@ -86,6 +88,7 @@ def select_decoder(probe: Probe, checks: FastPathChecks, layout: Layout, dtype: 
     candidates = PLAIN_DECODERS if can_pad else PLAIN_DECODERS[1:]
     for candidate in candidates:
         if checks.passes(candidate.name, check_decoder, probe, candidate.make):
+            _check_possible_images(probe, checks, candidate)
             return candidate
     raise UserError(f"Cannot generate with this model: {checks.refused[candidate.name]}.")
 
@@ -126,6 +129,14 @@ def _check_fast(probe: Probe, checks: FastPathChecks, fast: DecoderChoice, dtype
     check_decoder(probe, partial(fast.make, block_size=PROBE_BLOCK_SIZE))
     check_decode_attention(False, probe.layers, probe.device, dtype)
     check_decode_recurrences(probe.policy.recurrence, probe.recurrent_layers.values(), probe.device, dtype)
+
+
+def _check_possible_images(probe: Probe, checks: FastPathChecks, decoder: DecoderChoice) -> None:
+    """Make a run whose data has no images refuse an environment's, if its decoder would get them wrong."""
+    if not probe.images or probe.requires_images:
+        return
+    if not checks.passes(IMAGE_DECODING, check_image_decoding, probe, decoder.make):
+        probe.images.refuse(f"in the {decoder.name}, {checks.refused[IMAGE_DECODING]}")
 
 
 def _check_flash(probe: Probe, dtype: torch.dtype, split_kv: bool = False) -> None:
