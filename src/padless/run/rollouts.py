@@ -181,7 +181,7 @@ def connect_to_vllm(
     Call it before a checkpoint is loaded, because a fresh server holds the starting model's weights.
     """
     # Import late: these load aiohttp, which is slow, and only engine=vllm needs them.
-    from padless.engines.vllm.checks import ServerRequirements
+    from padless.engines.vllm.checks import ServerRequirements, build_image_probe
     from padless.engines.vllm.engine import VllmEngine
 
     cfg, policy = models.cfg, models.policy
@@ -191,7 +191,10 @@ def connect_to_vllm(
     expected = ServerRequirements.from_model(
         base, job.longest_sequence, job.chat, cfg.rollout.stop, vocab_size
     )
-    score_probe = partial(probe_logprobs, policy, expected.probe)
+    image_probe = build_image_probe(job.chat, job.longest_sequence) if job.loads_tower else None
+    if policy.weights.tower:  # so that every update shows whether its weights have arrived
+        expected = replace(expected, image_probe=image_probe)
+    score_probe = partial(probe_logprobs, policy, expected.probe, expected.image_probe)
 
     # The name is derived from the run's folder, so a resume cleans up its own old weights and no other run's.
     run_folder = invocation.folder.resolve()
@@ -203,13 +206,22 @@ def connect_to_vllm(
         closing(VllmEngine(cfg, policy.weights, expected, score_probe, lambda: state.step, folder)) as engine,
     ):
         engine.connect(can_hold_start=base is identity and not cfg.model.quantize, say=logger.console.say)
+        if image_probe and not expected.image_probe:
+            engine.check_images(image_probe, _reply_logprobs(policy, image_probe))
         if engine.why_no_adapter:
             models.checks.refused["sending an adapter"] = engine.why_no_adapter
         models.vllm = engine
         yield
 
 
-def probe_logprobs(policy: Learner, ids: list[int]) -> list[float]:
-    """Return the policy's log-probs of `ids[1:]` at temperature 1, which is how vLLM scores a prompt."""
-    sequence = Sequence(np.array(ids, np.int64), prompt_length=1, temperature=1.0)
+def probe_logprobs(policy: Learner, ids: list[int], image_probe: Sequence | None = None) -> list[float]:
+    """Return the policy's log-probs of `ids[1:]`, and then those of the reply in any `image_probe`.
+
+    They are at temperature 1, which is how vLLM scores a prompt.
+    """
+    logprobs = _reply_logprobs(policy, Sequence(np.array(ids, np.int64), prompt_length=1, temperature=1.0))
+    return logprobs + (_reply_logprobs(policy, image_probe) if image_probe else [])
+
+
+def _reply_logprobs(policy: Learner, sequence: Sequence) -> list[float]:
     return policy.score(Batch.of([[sequence]]))[0].tolist()

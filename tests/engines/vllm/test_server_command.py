@@ -298,3 +298,15 @@ def test_engine_url_does_not_affect_the_run_folder_and_is_not_inherited_on_resum
         "seed=1",
     ]
     assert _inherit_overrides(["engine=vllm", "engine.max_staleness=1"], ["engine=local"]) == ["engine=local"]
+
+
+def test_a_vision_models_server_prepares_images_as_the_run_does(reading, tmp_path):
+    AutoConfig.for_model("idefics3").save_pretrained(tmp_path)
+    model, data = {"name_or_path": str(tmp_path)}, {"image_kwargs": {"do_image_splitting": False}}
+    command = made(changed(reading, model=model, data=data))
+    assert """--mm-processor-kwargs '{"do_image_splitting": false}'""" in command
+    assert "--no-mm-device-do-normalize" in command and "VLLM_RELOAD_MODE=layerwise" in command
+    assert "--enable-lora" in command and "-mm-" not in made(reading)
+    trained = made(changed(reading, model=model | {"train_vision": True}, engine={"transfer": "nccl"}))
+    assert "--language-model-only" not in trained
+    assert "--enable-lora" not in made(changed(reading, model=model | {"train_vision": True}))

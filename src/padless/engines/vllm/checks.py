@@ -12,11 +12,16 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image, ImageDraw
 from torch import Tensor
 
+from padless.batch import Sequence
+from padless.chat.images import ChatImages
 from padless.chat.tokenizer import ChatTokenizer
 from padless.engines.vllm.client import RequestRefused, VllmClient
 from padless.errors import UserError
+from padless.images.decode import encode_image
+from padless.images.identity import marker
 from padless.model.fsdp import ParallelModel, local_shard
 from padless.model.heads import Policy
 from padless.model.identity import ModelIdentity
@@ -27,6 +32,7 @@ PROBE_TEXT = (
     "loaves, writes the number on her wrist, and asks the captain whether the fog will lift before noon. "
     "He says that it always does, which both of them know to be untrue."
 )
+IMAGE_PROBE_TEXT = "On a white strip, a red square on the left, a green bar, and a blue circle on the right."
 PROBE_TOKENS = 64
 VISIBLE_CHANGE = 0.02  # a change in the mean log-prob that rounding the weights cannot hide entirely
 DEFAULT_MAX_STOP_STRINGS = 4  # vLLM's limit
@@ -51,6 +57,8 @@ class ServerRequirements:
     probe: list[int]  # token ids that both the trainer and the server score
     sample_ids: list[int]  # evenly spaced over the vocabulary
     decode: Callable[[list[int]], str]  # the run's tokenizer
+    images: ChatImages
+    image_probe: Sequence | None = None  # scored after `probe`, if the updates include the vision tower
 
     @classmethod
     def from_model(
@@ -68,7 +76,18 @@ class ServerRequirements:
         probe = ids[: max(2, min(PROBE_TOKENS, max_length - 1))]
         name, commit, digest = model["name_or_path"], model["revision"], model["weights"][:12]
         stop_ids = sorted(chat.stop_ids)
-        return cls(name, commit, digest, max_length, stop_ids, stop_strings, probe, sample_ids, chat.decode)
+        return cls(
+            name,
+            commit,
+            digest,
+            max_length,
+            stop_ids,
+            stop_strings,
+            probe,
+            sample_ids,
+            chat.decode,
+            chat.images,
+        )
 
     def is_named_by(self, root: str) -> bool:
         """Return whether `root`, the model path that a vLLM server reports, names the run's base model."""
@@ -135,13 +154,19 @@ async def check_server(server: VllmClient, requirements: ServerRequirements) -> 
         )
 
 
-async def score_probe(server: VllmClient, probe: list[int], adapter: bool) -> list[float]:
-    """Return the server's log-prob of each token in `probe`, a short test text, except for the first.
-
-    The log-probs are at temperature 1. The request may wait in the server's queue, so it has no time limit.
-    """
-    scored = (await server.next_token(probe, adapter, limited=False, prompt_logprobs=0))["prompt_logprobs"]
-    return [entry[str(token)]["logprob"] for token, entry in zip(probe[1:], scored[1:], strict=True)]
+def build_image_probe(chat: ChatTokenizer, max_length: int) -> Sequence | None:
+    """Return a prompt with a drawing and a reply that describes it, or None if `max_length` is too short."""
+    draw = ImageDraw.Draw(image := Image.new("RGB", (192, 64), "white"))  # a wide image has few tiles
+    draw.rectangle((8, 8, 56, 56), "red")
+    draw.rectangle((88, 20, 104, 63), "green")
+    draw.ellipse((136, 8, 184, 56), "blue")
+    question = {
+        "role": "user",
+        "content": marker(chat.images.store.add(encode_image(image))) + "Describe it.",
+    }
+    prompt, reply = chat.encode([chat.render([question], generate=True), IMAGE_PROBE_TEXT])
+    tokens = np.array([*prompt, *reply][: max_length - 1], np.int64)
+    return Sequence(tokens, len(prompt), temperature=1.0) if len(tokens) > len(prompt) else None
 
 
 def _mean_gap(first: list[float], second: list[float]) -> float:

@@ -8,7 +8,7 @@ import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import aiohttp
 
@@ -27,7 +27,15 @@ NEUTRAL_SAMPLING = {
     "watermarking": False,
 }
 TOKENS_PER_CHUNK = 32
+GENERATE_ROUTE = "/inference/v1/generate"  # unlike /v1/completions, it takes token ids together with images
 _RETRY_STATUSES = (408, 429, 502, 503, 504)
+
+
+class ImagePrompt(NamedTuple):
+    """A prompt with images that the server has cached."""
+
+    token_ids: list[int]  # with a placeholder for each token of each image
+    features: dict[str, Any] | None  # each image's hash, and its span of the ids
 
 
 class ServerUnavailable(Exception):
@@ -78,6 +86,9 @@ class VllmClient:
         """Return the base model's entry in `/v1/models`."""
         return next(card for card in (await self.call("GET", "/v1/models"))["data"] if not card.get("parent"))
 
+    async def config(self) -> dict[str, Any]:
+        return (await self.call("GET", "/server_info?config_format=json"))["vllm_config"]
+
     async def detokenize(self, ids: list[int]) -> str:
         return (await self.call("POST", "/detokenize", {"tokens": ids}))["prompt"]
 
@@ -96,7 +107,10 @@ class VllmClient:
         await self.call("POST", "/update_weight_version", {"new_version": str(version)})
 
     async def pause(self) -> None:
-        """Pause generation. Running completions are kept, and continue after `resume`."""
+        """Pause generation. Running completions are kept, and continue after `resume`.
+
+        This also clears the vision tower's cached outputs, which new weights may outdate.
+        """
         await self.call("POST", "/pause?mode=keep")
 
     async def resume(self) -> None:
@@ -125,8 +139,27 @@ class VllmClient:
         body = _completion_body(prompt, adapter) | {"max_tokens": 1, "seed": 0} | options
         return (await self.call("POST", "/v1/completions", body, limited=limited))["choices"][0]
 
+    async def prompt_logprobs(self, prompt: list[int] | ImagePrompt, adapter: bool) -> list[float]:
+        """Return the log-prob of each token but the first, at temperature 1.
+
+        The request may wait in the server's queue, so it has no time limit.
+        """
+        if isinstance(prompt, ImagePrompt):
+            body = _generate_body(prompt, adapter, max_tokens=1, prompt_logprobs=0)
+            ids, scored = prompt.token_ids, await self.call("POST", GENERATE_ROUTE, body, limited=False)
+        else:
+            ids, scored = prompt, await self.next_token(prompt, adapter, limited=False, prompt_logprobs=0)
+        entries = scored["prompt_logprobs"][1:]
+        return [entry[str(token)]["logprob"] for token, entry in zip(ids[1:], entries, strict=True)]
+
+    async def upload_image(self, prompt: ImagePrompt, url: str, adapter: bool) -> dict[str, Any]:
+        """Make the server cache an image, whose tag ends `prompt`. The reply has its hash and its span."""
+        body = _generate_body(prompt, adapter, max_tokens=1)
+        body |= {"content_parts": [{"type": "image_url", "url": url}], "return_token_ids": True}
+        return await self.call("POST", GENERATE_ROUTE, body, limited=False)
+
     async def stream(
-        self, prompt: list[int], adapter: bool, on_tokens: Callable[[], None], **options: Any
+        self, prompt: list[int] | ImagePrompt, adapter: bool, on_tokens: Callable[[], None], **options: Any
     ) -> list[dict[str, Any]]:
         """Stream a completion, and return the `choices` entry of each chunk.
 
@@ -151,8 +184,17 @@ class VllmClient:
                 raise ServerUnavailable(f"a completion failed: {reason}")
             return [choice for chunk in chunks for choice in chunk["choices"]]
 
-        body = _completion_body(prompt, adapter) | {"stream": True, "stream_interval": TOKENS_PER_CHUNK}
-        return await self.call("POST", "/v1/completions", body | options, read, limited=False)
+        options["stream_interval"] = TOKENS_PER_CHUNK
+        if not isinstance(prompt, ImagePrompt):
+            options |= {"stream": True, "return_token_ids": True, "return_weight_versions": True}
+            body = _completion_body(prompt, adapter) | options
+            return await self.call("POST", "/v1/completions", body, read, limited=False)
+        body = _generate_body(prompt, adapter, **options) | {"stream": True}
+        choices = await self.call("POST", GENERATE_ROUTE, body, read, limited=False)
+        for choice in choices:  # give the log-probs the form that they have in a completion
+            entries = (choice["logprobs"] or {}).get("content") or []
+            choice["logprobs"] = {"token_logprobs": [entry["logprob"] for entry in entries]}
+        return choices
 
     async def call(
         self,
@@ -193,6 +235,11 @@ def _api_key() -> str:
 
 def _completion_body(prompt: list[int], adapter: bool) -> dict[str, Any]:
     return {"prompt": prompt, **NEUTRAL_SAMPLING, **({"model": ADAPTER_NAME} if adapter else {})}
+
+
+def _generate_body(prompt: ImagePrompt, adapter: bool, **options: Any) -> dict[str, Any]:
+    body = prompt._asdict() | {"sampling_params": NEUTRAL_SAMPLING | options}
+    return body | ({"model": ADAPTER_NAME} if adapter else {})
 
 
 def _error_reason(text: str) -> str:

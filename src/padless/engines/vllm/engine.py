@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from padless.batch import Sequence
 from padless.config import RunConfig
 from padless.engines.background import BackgroundLoop, gather_or_cancel
 from padless.engines.interface import Request, SampleFn
@@ -30,6 +31,7 @@ from padless.engines.vllm.client import (
     VllmClient,
     new_session,
 )
+from padless.engines.vllm.images import ImageUploader
 from padless.engines.vllm.lora import find_unservable_tensor, why_no_adapter
 from padless.engines.vllm.nccl import WeightBroadcaster
 from padless.engines.vllm.weight_folders import WeightFolders
@@ -72,11 +74,9 @@ class VllmSampler:
             "skip_special_tokens": False,  # a stop string may contain them
             "spaces_between_special_tokens": False,
             "logprobs": 0,
-            "return_token_ids": True,
-            "return_weight_versions": True,
         }
         self._server_version, self._version_lock = LOADING, asyncio.Lock()
-        self._decode = requirements.decode
+        self._decode, self.uploader = requirements.decode, ImageUploader(server, requirements.images)
         # A server refuses more stop strings than its limit, so the rest of a request's are applied here.
         self._spare_stops = max(DEFAULT_MAX_STOP_STRINGS - len(requirements.stop_strings), 0)
 
@@ -97,6 +97,7 @@ class VllmSampler:
                     if isinstance(error, RequestRefused) and error.status not in (404, 500):
                         raise
                     self._server_version, problem = LOADING, str(error)
+                    self.uploader.forget(request.prompt)  # the server may have evicted or lost them
                     if began.is_set():
                         failures += 1
                 await self._back_off(problem, RETRY_SECONDS)
@@ -112,7 +113,11 @@ class VllmSampler:
         options = self._options | request.sampling_filter._asdict()
         options.update(max_tokens=request.max_new_tokens, temperature=request.temperature, seed=request.seed)
         options["stop"] = [*options["stop"], *request.stop[: self._spare_stops]]
-        return await self._server.stream(request.prompt.tolist(), adapter, on_tokens, **options)
+        if not request.has_images:
+            return await self._server.stream(request.prompt.tolist(), adapter, on_tokens, **options)
+        prompt = await self.uploader.prepare(request.prompt, adapter)
+        began.set()  # so that an image which the server never keeps is not uploaded for ever
+        return await self._server.stream(prompt, adapter, on_tokens, **options)
 
     async def _wait_for_version(self, min_version: int) -> None:
         """Wait until the server reports this run's weights of `min_version` or later."""
@@ -175,9 +180,9 @@ class VllmSampler:
 class VllmEngine:
     """The `RemoteEngine` for `engine=vllm`. Every rank samples, but only the main rank updates the servers.
 
-    All ranks must call `connect`, `start` and `wait`. `score_probe` returns the trainer's log-probs of a
-    short test text, which a server must reproduce after each weight update. `folder` is where weights are
-    written for the servers, unless they go through shared memory.
+    All ranks must call `connect`, `check_images`, `start` and `wait`. `score_probe` returns the trainer's
+    log-probs of a short test text, which a server must reproduce after each weight update. `folder` is where
+    weights are written for the servers, unless they go through shared memory.
     """
 
     def __init__(
@@ -244,6 +249,11 @@ class VllmEngine:
             self._background.start_service(syncer.follow(lambda: self._latest))
         self._say = say
 
+    def check_images(self, probe: Sequence, logprobs: list[float]) -> None:
+        """Raise unless the servers give the reply in `probe`, which follows an image, these log-probs."""
+        checks = (syncer.check_images(probe, logprobs, self.sends_adapter) for syncer in self._syncers)
+        self._run(gather_or_cancel(*checks))
+
     def start(self, run_episodes: Callable[[SampleFn], Coroutine[Any, Any, T]]) -> Future[T]:
         self._publish_if_changed()
         return self._background.start(self._run_rollout(run_episodes, self._latest.number))
@@ -282,7 +292,9 @@ class VllmEngine:
         now = self._background.seconds_waited if self._broadcaster else time.monotonic
         for number, url in enumerate(engine.urls):
             server = VllmClient(url, self._session, engine.timeout, now)
-            weight_version = WeightVersion(requirements.digest, f"{self._run_id}_{number}")
+            weight_version = WeightVersion(
+                requirements.digest, f"{self._run_id}_{number}", tower=bool(self.weights.tower)
+            )
             self._samplers.append(VllmSampler(server, weight_version, requirements, semaphore))
             if self.ranks.is_main:
                 self._syncers.append(WeightSyncer(server, weight_version, requirements, self.max_gap))
@@ -307,6 +319,8 @@ class VllmEngine:
         async def sample(request: Request, group: int) -> None:
             await self._samplers[group % len(self._samplers)].sample(request, version, self.sends_adapter)
 
+        for sampler in self._samplers:
+            sampler.uploader.forget()
         self._count_idle_time()
         self._running_rollouts += 1
         try:

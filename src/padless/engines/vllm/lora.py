@@ -35,6 +35,8 @@ def why_no_adapter(source: ModelConfig, lora: LoraConfig, model_config: Any) -> 
     """Return why a LoRA run's settings rule out sending an adapter to any server, or None if they do not."""
     if len(adapter_stack(source)) > 1:
         return "the run starts from another adapter"
+    if source.train_vision:
+        return "the vision tower is trained in full"
     if lora.use_dora:
         return "vLLM has no DoRA"
     if source.quantize:

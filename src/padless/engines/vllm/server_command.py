@@ -1,5 +1,6 @@
 """Builds the `vllm serve` command for a run's settings. Its flags are those of vLLM 0.36."""
 
+import json
 import math
 import os
 import shlex
@@ -235,6 +236,11 @@ def build_server_command(
     for job in jobs:
         validate_model_settings(job, load_config(job.model))
     _require_same([_model_flags(job, gpus) for job in jobs])
+    if any(job.model.train_vision != cfg.model.train_vision for job in jobs):
+        raise UserError(
+            "The runs of a sweep share one vLLM server, where a trained vision tower would replace the "
+            "frozen one. Start a separate sweep for each value of model.train_vision."
+        )
     flags, model_config = _model_flags(cfg, gpus), load_config(cfg.model)
     tensor_parallel, data_parallel = choose_parallel_sizes(gpus, model_config, user_flags)
     flags |= {"--host": host, "--port": port, **FIXED_FLAGS}
@@ -262,8 +268,13 @@ def build_server_command(
 
     nccl = any(job.engine.transfer == "nccl" for job in jobs)
     flags["--weight-transfer-config"] = nccl and '{"backend": "nccl"}'
-    # Over NCCL, vLLM expects every weight in each update, but a run sends no vision or audio encoder.
-    flags["--language-model-only"] = nccl and model_config.get_text_config() is not model_config
+    # Over NCCL, vLLM expects every weight in each update, but a run sends no frozen vision or audio encoder.
+    is_multimodal = model_config.get_text_config() is not model_config
+    flags["--language-model-only"] = nccl and is_multimodal and not cfg.model.train_vision
+    if is_multimodal:  # in its default mode, vLLM refuses a folder too if it lacks the frozen encoders
+        env["VLLM_RELOAD_MODE"] = "layerwise"
+    # Or vLLM normalises pixels by the processor's config file alone, without its defaults or image_kwargs.
+    flags["--no-mm-device-do-normalize"] = bool(getattr(model_config, "vision_config", None))
     if nccl and not os.environ.get(LIBRARY_VARIABLE) and (library := find_nccl()) and library.suits_vllm:
         env[LIBRARY_VARIABLE] = library.path
     if not is_loopback(host):
@@ -281,7 +292,7 @@ def build_server_command(
 
 
 def _model_flags(cfg: RunConfig, gpus: int) -> Flags:
-    """Return the vLLM flags that select a run's base model, tokenizer and dtype."""
+    """Return the vLLM flags that select a run's base model, tokenizer, image settings and dtype."""
     base, tokenizer = adapter_stack(cfg.model)[0], tokenizer_source(cfg.model)
     dtype = compute_dtype(cfg.train.precision, torch.device("cuda" if gpus else "cpu"))
     flags: Flags = {
@@ -289,6 +300,7 @@ def _model_flags(cfg: RunConfig, gpus: int) -> Flags:
         "--revision": base.revision,
         "--trust-remote-code": base.trust_remote_code,
         "--dtype": str(dtype).removeprefix("torch."),
+        "--mm-processor-kwargs": cfg.data.image_kwargs and json.dumps(cfg.data.image_kwargs, sort_keys=True),
     }
     if tokenizer != base:  # an adapter's own. vLLM would look for it at the base's revision
         revision = tokenizer.revision or (base.revision and "main")

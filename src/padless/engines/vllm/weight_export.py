@@ -103,9 +103,9 @@ def stream_weights(weights: ParallelModel[Policy], source: ModelConfig) -> Named
 
     All ranks must iterate to the end. Only the main rank receives tensors, and it must not modify them.
 
-    A multimodal checkpoint's vision and audio encoders are left out if padless did not load them. vLLM's
-    reload keeps the layers that it is not sent, but with `--weight-transfer-config` it also needs
-    `--language-model-only`.
+    A multimodal checkpoint's vision and audio encoders are left out if padless did not load them, and so
+    is a frozen vision tower. vLLM's layerwise reload keeps the layers that it is not sent, but with
+    `--weight-transfer-config` it also needs `--language-model-only`.
     """
     model = weights.module.model
     served = ServedCheckpoint.for_model(model, source)
@@ -120,6 +120,8 @@ def stream_weights(weights: ParallelModel[Policy], source: ModelConfig) -> Named
         else:
             for part in (part for tensor in group for part in tensor.parts):
                 _unshard(weights, part)
+    if weights.tower and weights.ranks.is_main:
+        yield from weights.tower.stored_tensors().items()
 
 
 def export_bytes(weights: ParallelModel[Policy], source: ModelConfig, as_adapter: bool) -> int:
@@ -127,7 +129,9 @@ def export_bytes(weights: ParallelModel[Policy], source: ModelConfig, as_adapter
     if as_adapter:
         adapters = weights.masters | frozen_adapters(weights.module)
         return sum(tensor.numel() for tensor in adapters.values()) * weights.dtype.itemsize
-    return ServedCheckpoint.for_model(weights.module.model, source).num_parameters * weights.dtype.itemsize
+    count = ServedCheckpoint.for_model(weights.module.model, source).num_parameters
+    count += sum(tensor.numel() for tensor in weights.tower.stored_tensors().values()) if weights.tower else 0
+    return count * weights.dtype.itemsize
 
 
 def write_weights(weights: ParallelModel[Policy], source: ModelConfig, folder: Path) -> None:

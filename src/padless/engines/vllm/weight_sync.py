@@ -13,8 +13,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NoReturn, TypeVar
 
-from padless.engines.vllm.checks import ProbeLogprobs, ServerRequirements, check_server, score_probe
+from padless.batch import Sequence
+from padless.engines.vllm.checks import ProbeLogprobs, ServerRequirements, check_server
 from padless.engines.vllm.client import RequestRefused, ServerUnavailable, StallDetector, VllmClient
+from padless.engines.vllm.images import ImageUploader
 from padless.errors import UserError
 
 T = TypeVar("T")
@@ -33,21 +35,18 @@ class WeightVersion:
     run: str
     number: int = LOADING
     changed: bool = False  # whether the server's base weights were replaced, which an adapter does not do
+    tower: bool = False  # whether the run replaces the vision tower's weights too
     free: bool = False  # the run has ended, or another run is asking whether it has
 
     def __str__(self) -> str:
         parts = ["padless", self.model, self.run, str(self.number)]
-        if self.changed:
-            parts.append("changed")
-        if self.free:
-            parts.append("free")
-        return "/".join(parts)
+        return "/".join([*parts, *(flag for flag in ("changed", "tower", "free") if getattr(self, flag))])
 
     @classmethod
     def parse(cls, text: str | None) -> "WeightVersion | None":
         """Parse a `weight_version` string. Return None if no run has written one since the server started."""
-        match = re.fullmatch(r"padless/(\w+)/(\w+)/(-?\d+)(/changed)?(/free)?", text or "")
-        return cls(match[1], match[2], int(match[3]), bool(match[4]), bool(match[5])) if match else None
+        match = re.fullmatch(r"padless/(\w+)/(\w+)/(-?\d+)(/changed)?(/tower)?(/free)?", text or "")
+        return cls(match[1], match[2], int(match[3]), *map(bool, match.groups()[3:])) if match else None
 
     def number_in(self, text: str | None) -> int:
         """Return the version number in a `weight_version` string, or `LOADING` if it is not this run's."""
@@ -148,6 +147,7 @@ class WeightSyncer:
     ) -> None:
         self.server, self._requirements, self._max_gap = server, requirements, max_gap
         self.lease, self._stall_detector = ServerLease(server, weight_version), StallDetector(server)
+        self._uploader = ImageUploader(server, requirements.images)
         self.oldest_needed = LOADING  # no earlier version's folder will be read again
         self._verified_number = LOADING
         self._update_completed = False  # whether the last update got as far as passing its check
@@ -168,6 +168,11 @@ class WeightSyncer:
         if earlier and earlier.model != self.lease.version.model:
             raise UserError(
                 f"{subject} was last used by a run with a different base model. Restart it on {name}."
+            )
+        if earlier and earlier.tower and not self.lease.version.tower:
+            raise UserError(
+                f"{subject} has the vision tower of an earlier run with model.train_vision=true, and this "
+                "run sends none. Restart it."
             )
         if earlier and not earlier.free:
             await self._retrying(lambda: self.lease.require_ended(earlier))
@@ -192,6 +197,17 @@ class WeightSyncer:
         # In bf16, a model and its fine-tune may differ by less than rounding, so compare their names too.
         card = await self._retrying(self.server.model_card)
         return self._requirements.is_named_by(card["root"])
+
+    async def check_images(self, probe: Sequence, logprobs: list[float], adapter: bool) -> None:
+        """Raise unless the server gives the reply in `probe`, which follows an image, these log-probs."""
+        scored = await self._retrying(lambda: self._score_reply(probe, adapter))
+        if not (gap := ProbeLogprobs(logprobs, scored).gap) <= self._max_gap:
+            raise UserError(
+                f"The vLLM server at {self.server.url} sees images differently from the trainer: after a "
+                f"test image, its log-probs differ by {gap:.2g} per token. Restart it on "
+                f"{self._requirements.model} with --no-mm-device-do-normalize, as `padless serve` does. Or "
+                f"raise engine.max_logprob_gap from {self._max_gap:g}."
+            )
 
     async def sync(self, update: WeightUpdate) -> None:
         """Make the server load `update` unless it already has, retrying while it is unavailable."""
@@ -279,7 +295,21 @@ class WeightSyncer:
             raise self._not_loaded_error(update, reason) from None
 
     async def _score(self, adapter: bool) -> list[float]:
-        return await self._stall_detector.watch(score_probe(self.server, self._requirements.probe, adapter))
+        probe, image_probe = self._requirements.probe, self._requirements.image_probe
+        logprobs = await self._stall_detector.watch(self.server.prompt_logprobs(probe, adapter))
+        return logprobs + (await self._score_reply(image_probe, adapter) if image_probe else [])
+
+    async def _score_reply(self, probe: Sequence, adapter: bool) -> list[float]:
+        """Return the server's log-probs of the reply to a prompt with an image."""
+
+        async def score() -> list[float]:
+            self._uploader.forget()
+            prompt = await self._uploader.prepare(probe.tokens, adapter)
+            return (await self.server.prompt_logprobs(prompt, adapter))[probe.prompt_length - 1 :]
+
+        with suppress(RequestRefused):  # after evicting an image, the server may fail its upload once
+            return await self._stall_detector.watch(score())
+        return await self._stall_detector.watch(score())
 
     async def _verify(self, update: WeightUpdate, scoring: Awaitable[list[float]]) -> None:
         """Raise unless the server's log-probs of a short test text match the trainer's."""
@@ -339,6 +369,8 @@ def _advice(update: WeightUpdate, reason: str) -> str:
         if "not configured" in reason:
             return "It needs the --weight-transfer-config of `padless serve`. Or set engine.transfer=auto."
         return "Its log has the details, and more with NCCL_DEBUG=WARN. Or set engine.transfer=auto."
+    if "direct reload" in reason:  # which needs a multimodal model's frozen encoders in every update
+        return "Start it with VLLM_RELOAD_MODE=layerwise, as `padless serve` does."
     folder = (update.adapter or update.folder or Path()).parent
     advice = f"It must be able to read {folder}, which engine.folder can change."
     if update.adapter:

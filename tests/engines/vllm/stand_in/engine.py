@@ -2,6 +2,7 @@
 
 import asyncio
 
+from tests.engines.vllm.stand_in.images import embed
 from tests.engines.vllm.stand_in.sampling import prompt_logprobs
 from tests.engines.vllm.stand_in.weights import Weights
 
@@ -12,6 +13,7 @@ class Engine:
     def __init__(self, model):
         self.model, self.adapters, self.label = model, {}, "default"
         self.replies, self.prefix_cache = set(), {}
+        self.pixel_cache, self.encoder_cache = {}, {}  # by an image's hash
         self.rejects_requests, self.has_weights = False, True
         self.group = self.update = None  # of a weight transfer: the workers' ends, and the model being filled
         self.awake = asyncio.Event()
@@ -41,9 +43,12 @@ class Engine:
     def next_logits(self, reply, adapter):
         """Return the next token's logits, and whether they used keys and values from older weights."""
         weights, ids = Weights(self.model, adapter), reply.body["prompt"] + reply.ids
-        done = 0
+        done, embeddings = 0, None
         if reply.cache is not None:
             done = len(ids) - 1
+        elif "images" in reply.body:  # its blocks are not cached here
+            embeddings = embed(self.model, ids, *reply.body["images"], self.pixel_cache, self.encoder_cache)
+            reply.cached_by = weights
         elif "prompt_logprobs" in reply.body or len(ids) == 1:
             reply.cached_by = weights
         else:
@@ -53,7 +58,7 @@ class Engine:
             reply.cached_by = self.prefix_cache.setdefault((key, *block), weights)
             if reply.cached_by != weights:
                 done, (_, reply.cache) = len(block), reply.cached_by.forward(block)
-        logits, reply.cache = weights.forward(ids[done:], reply.cache)
+        logits, reply.cache = weights.forward(ids[done:], reply.cache, embeddings)
         if "prompt_logprobs" in reply.body and not reply.ids:
             reply.prompt_logprobs = prompt_logprobs(logits, ids)
         return logits[-1], reply.cached_by != weights

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from aiohttp import web
 
+from tests.engines.vllm.stand_in.images import CacheMiss, as_generate_choice, resolve_images
 from tests.engines.vllm.stand_in.sampling import Reply
 from tests.engines.vllm.stand_in.transfer import TransferRoutes
 from tests.engines.vllm.stand_in.weights import Adapter, load_model
@@ -47,10 +48,12 @@ class Routes:
                 "GET /is_paused": self.is_paused,
                 "POST /collective_rpc": self.collective_rpc,
                 "POST /reset_prefix_cache": self.reset_prefix_cache,
+                "POST /reset_mm_cache": self.reset_mm_cache,
                 "POST /update_weight_version": self.update_weight_version,
                 "GET /weight_info": self.weight_info,
                 "GET /get_world_size": self.world_size,
                 "GET /server_info": self.server_info,
+                "POST /inference/v1/generate": self.generate,
             }
             routes |= TransferRoutes(self.server).table()
         if self.server.lora:
@@ -96,6 +99,7 @@ class Routes:
         self.engine.pause(request.query.get("mode", "abort"))
         if request.query.get("clear_cache", "true").lower() == "true":
             self.engine.reset_prefix_cache(reset_running_requests=True)
+            self.engine.encoder_cache.clear()
         return {"status": "paused"}
 
     async def resume(self, request, body):
@@ -110,13 +114,18 @@ class Routes:
             return error(500, f"Method {body['method']!r} is not implemented.")
         if not self.server.ignores_reloads:
             self.engine.has_weights = False  # vLLM lets go of them before it looks at the folder
-            self.engine.model = load_model(body["kwargs"]["weights_path"], replacing=self.engine.model)
+            needs_all = not (self.server.lora or self.server.layerwise_reload)
+            self.engine.model = load_model(body["kwargs"]["weights_path"], self.engine.model, needs_all)
             self.engine.has_weights = True
         return {"results": [None]}
 
     async def reset_prefix_cache(self, request, body):
         running_too = request.query.get("reset_running_requests", "false").lower() == "true"
         return {"success": self.engine.reset_prefix_cache(running_too)}
+
+    async def reset_mm_cache(self, request, body):
+        self.engine.pixel_cache.clear()
+        return web.Response()
 
     async def update_weight_version(self, request, body):
         self.engine.label = body["new_version"]
@@ -126,7 +135,15 @@ class Routes:
         return {"weight_version": self.engine.label}
 
     async def server_info(self, request, body):
-        return {"vllm_env": {}, "system_env": {"pip_packages": self.server.pip_packages}}
+        images = {"language_model_only": False, "mm_processor_kwargs": None} | self.server.multimodal_config
+        images = {"mm_processor_cache_gb": 4.0, "mm_processor_cache_type": "lru"} | images
+        parallel = {"data_parallel_size": self.server.data_parallel_size, "_api_process_count": 1}
+        config = {"model_config": {"multimodal_config": images}, "parallel_config": parallel}
+        return {
+            "vllm_config": config,
+            "vllm_env": {},
+            "system_env": {"pip_packages": self.server.pip_packages},
+        }
 
     async def world_size(self, request, body):
         replicas = self.server.data_parallel_size if request.query.get("include_dp") != "false" else 1
@@ -148,6 +165,28 @@ class Routes:
         if not self.engine.adapters.pop(name := body["lora_name"], None):
             return error(404, f"The lora adapter '{name}' cannot be found.")
         return web.Response(text=f"Success: LoRA adapter '{name}' removed successfully.")
+
+    async def generate(self, request, body):
+        server = self.server
+        settings = server.multimodal_config.get("mm_processor_kwargs") or {}
+        try:
+            ids, *images = resolve_images(body, server.processor, settings, self.engine.pixel_cache)
+        except CacheMiss:
+            miss = error_body(500, "Internal server error")
+            if body.get("stream"):
+                return web.Response(text=f"data: {json.dumps(miss)}\n\ndata: [DONE]\n\n")
+            return web.json_response(miss, status=500)
+        completion = body["sampling_params"] | {"prompt": ids, "images": images, "model": body.get("model")}
+        completion |= {"stream": body.get("stream"), "return_token_ids": True, "return_weight_versions": True}
+        response = await self.complete(request, completion)
+        if body.get("stream") or response.status != 200:
+            return response
+        (choice,) = json.loads(response.text)["choices"]
+        answer = {"choices": [as_generate_choice(choice)], "prompt_logprobs": choice["prompt_logprobs"]}
+        if body.get("return_token_ids"):
+            answer["prompt_token_ids"] = ids
+            answer |= {name: {"image": x} for name, x in zip(["mm_hashes", "mm_placeholders"], images)}
+        return answer
 
     async def complete(self, request, body):
         server = self.server
@@ -225,7 +264,10 @@ class Routes:
                     server.tokens_generated += 1
                     reply.sample(logits, engine.label, server.raw_logprobs, server.forced_sampling)
                 if send and reply.chunk_is_due():
-                    await send({"choices": [reply.take_choice()]})
+                    choice = reply.take_choice()
+                    await send(
+                        {"choices": [as_generate_choice(choice) if "images" in reply.body else choice]}
+                    )
         finally:
             engine.replies.discard(reply)
         return None

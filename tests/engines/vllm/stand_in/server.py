@@ -20,11 +20,12 @@ import inspect
 import socket
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from aiohttp import web
-from transformers import AutoTokenizer
+from transformers import AutoProcessor, AutoTokenizer
 
 from tests.engines.vllm.stand_in.engine import Engine
 from tests.engines.vllm.stand_in.routes import Routes
@@ -48,6 +49,8 @@ class StandIn:
     data_parallel_size: int = 1  # only for /get_world_size and weight transfers
     weight_transfer: bool = False  # as with --weight-transfer-config, but over gloo
     pip_packages: str = "torch==2.14.0"  # for /server_info
+    multimodal_config: dict = field(default_factory=dict)  # such as mm_processor_kwargs
+    layerwise_reload: bool = False  # as with VLLM_RELOAD_MODE=layerwise, which `lora` implies
     ignores_reloads: bool = False
     ignores_adapters: bool = False
     before_completion: Callable | None = None  # hook(body)
@@ -68,6 +71,10 @@ class StandIn:
     @property
     def url(self):
         return f"http://127.0.0.1:{self.port}"
+
+    @cached_property
+    def processor(self):
+        return AutoProcessor.from_pretrained(self.folder)
 
     @property
     def forced_sampling(self):

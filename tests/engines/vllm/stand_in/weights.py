@@ -9,23 +9,27 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 
-def load_model(folder, replacing=None):
-    """A reload keeps the first config, and whatever weights the folder lacks.
+def load_model(folder, replacing=None, needs_all=False):
+    """A reload keeps the first config, and whatever weights the folder lacks, unless it `needs_all`.
 
     So does vLLM's, unless it lacks a part of a fused layer, such as q_proj alone: that spoils the layer.
     """
     if not (files := list(Path(folder).glob("*.safetensors"))):
         raise RuntimeError(f"Cannot find any model weights with `{folder}`")
     if not replacing:
-        return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+        sees_images = AutoConfig.from_pretrained(folder).model_type == "idefics3"
+        loader = AutoModelForImageTextToText if sees_images else AutoModelForCausalLM
+        return loader.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
     # Not from_pretrained, which patches globals, and so breaks the process if two threads are in it.
     model = copy.deepcopy(replacing)
-    for file in files:
-        if unknown := model.load_state_dict(load_file(file), strict=False).unexpected_keys:
-            raise ValueError(f"There is no module or parameter named {unknown[0]!r}")
+    tensors = {name: tensor for file in files for name, tensor in load_file(file).items()}
+    if unknown := model.load_state_dict(tensors, strict=False).unexpected_keys:
+        raise ValueError(f"There is no module or parameter named {unknown[0]!r}")
+    if needs_all and (missing := dict(model.named_parameters()).keys() - tensors.keys()):
+        raise RuntimeError(f"direct reload: the update did not load {len(missing)} parameters")
     return model
 
 
@@ -64,12 +68,15 @@ class Weights:
     adapter: Adapter | None
 
     @torch.inference_mode()
-    def forward(self, ids, cache=None):
+    def forward(self, ids, cache=None, embeddings=None):
         """Return the logits, `[tokens, vocabulary]`, and the KV cache for the next call."""
         with ExitStack() as hooks:
             if self.adapter:
                 for name in self.adapter.factors:
                     hooks.enter_context(self.adapter.attach(self.model, name))
             name = "cache" if "cache" in signature(self.model.forward).parameters else "past_key_values"
-            output = self.model(torch.tensor([ids]), use_cache=True, **{name: cache})
+            inputs = (
+                {"input_ids": torch.tensor([ids])} if embeddings is None else {"inputs_embeds": embeddings}
+            )
+            output = self.model(**inputs, use_cache=True, **{name: cache})
         return output.logits[0], output[name]
