@@ -20,6 +20,7 @@ from agent_update import CALLS, Agent
 from harness import DATA_HELP, SMOLLM2, build_parser, data_folder, print_table
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from versus_cases import gsm8k_fewshot_prompts, gsm8k_solutions, hh_pairs
+from vision_encoder import IMAGE_TOKENS, build_vision_encoder
 
 from padless.batch import Batch, Sequence, Tokens
 from padless.config import DistillLossConfig, DPOLossConfig, LoraConfig, PolicyLossConfig, RunConfig
@@ -118,6 +119,15 @@ def long_documents(_: Path | None) -> Batch:
     random = RandomTokens()
     return Batch.of(
         random.group(random.tokens(20_000), random.lengths(GROUP_SIZE, 500, 0.5)) for _ in range(2)
+    )
+
+
+def image_questions(_: Path | None, prompts: int, replies: int) -> Batch:
+    """Return groups whose prompts are one image and 40 tokens, with replies of 200 tokens on average."""
+    random = RandomTokens()
+    starts = (random.tokens(IMAGE_TOKENS + 40) for _ in range(prompts))
+    return Batch.of(
+        (random.group(start, random.lengths(replies, 200, 0.5)) for start in starts), replies == 2
     )
 
 
@@ -227,6 +237,26 @@ def distill(run: H100Run, policy: Learner, batch: Batch) -> Callable[[], object]
     )
 
 
+def with_images(prepare_update: PrepareUpdate, models: int) -> PrepareUpdate:
+    """Return `prepare_update` with a frozen vision encoder's work on each prompt's image added.
+
+    padless encodes an image once. The peer encodes it for each sequence, in each of the update's `models`.
+    """
+
+    def prepare(run: H100Run, policy: Learner, batch: Batch) -> Callable[[], object]:
+        encode, update = build_vision_encoder(run.ranks.device), prepare_update(run, policy, batch)
+
+        def encode_and_update() -> object:
+            is_peer = policy.layout.name == "packed"
+            for _ in range(models * len(batch) if is_peer else len(set(batch.groups))):
+                encode()
+            return update()
+
+        return encode_and_update
+
+    return prepare
+
+
 @dataclass(frozen=True)
 class Case:
     """One benchmark case: a model architecture, a batch, an update and a number of ranks."""
@@ -301,6 +331,7 @@ def whole_step(model_config: Any, ranks: int) -> Case:
     return Case(model_config, batch, grpo_with_reference, ranks, ranks == 1, WithReference(), "step")
 
 
+WITH_LORA = RunConfig(lora=LoraConfig(rank=16))
 CASES = {
     "sft_0.6b": Case(QWEN3_06B, even_rows),
     "sft_8b": Case(QWEN3_8B, uneven_rows, ranks=8),
@@ -310,7 +341,7 @@ CASES = {
     "entropy_0.6b": Case(QWEN3_06B, short_prompts, grpo_with_entropy),
     "top_entropy_0.6b": Case(QWEN3_06B, short_prompts, grpo_on_top_entropy),
     "distill_0.6b": Case(QWEN3_06B, even_rows, distill),
-    "lora_8b": Case(QWEN3_8B, partial(uneven_rows, ranks=1), cfg=RunConfig(lora=LoraConfig(rank=16))),
+    "lora_8b": Case(QWEN3_8B, partial(uneven_rows, ranks=1), cfg=WITH_LORA),
     "hybrid_0.8b": Case(QWEN35_08B, partial(fewshot_groups, prompts=8), grpo, has_peer=True),
     "experts_7b": Case(OLMOE_7B, uneven_rows, ranks=8),
     "documents_1b": Case(GEMMA3_1B, long_documents, grpo, has_peer=True),
@@ -320,6 +351,20 @@ CASES = {
     ),
     "agent_same_calls_0.6b": Case(
         QWEN3_06B, partial(agent_calls, agent=Agent(CALLS, reasoning=100)), grpo, has_peer=True
+    ),
+    "grpo_vision_8b": Case(
+        QWEN3_8B,
+        partial(image_questions, prompts=4, replies=GROUP_SIZE),
+        with_images(grpo, models=1),
+        has_peer=True,
+        cfg=WITH_LORA,
+    ),
+    "dpo_vision_8b": Case(
+        QWEN3_8B,
+        partial(image_questions, prompts=16, replies=2),
+        with_images(dpo, models=2),
+        has_peer=True,
+        cfg=WITH_LORA,
     ),
     "decode_0.6b": decode_step(QWEN3_06B, even_rows, rows=512, length=600),
     "decode_windows_1b": decode_step(GEMMA3_1B, rows_in_progress, rows=512),

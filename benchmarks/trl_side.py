@@ -5,6 +5,7 @@
 `versus_trl.py` writes the job file. The metrics go to `FOLDER/metrics.jsonl`, under padless's metric names.
 """
 
+import base64
 import json
 import resource
 import sys
@@ -15,7 +16,7 @@ import torch
 import trl
 from agent_environment import Environment
 from alternate import end_turn
-from datasets import Dataset
+from datasets import Dataset, Image
 from forced_tokens import (
     AgentScript,
     force_lengths_in_generate,
@@ -23,7 +24,13 @@ from forced_tokens import (
     force_script_in_generate,
 )
 from harness import DEVICE, write_jsonl
-from transformers import AutoTokenizer, PreTrainedTokenizerBase, TrainerCallback
+from transformers import (
+    AutoModelForImageTextToText,
+    AutoProcessor,
+    AutoTokenizer,
+    PreTrainedTokenizerBase,
+    TrainerCallback,
+)
 from versus_cases import tool_template
 
 TRAINERS = {
@@ -75,8 +82,9 @@ class StepRecorder(TrainerCallback):
             self.rows[-1]["reward/mean"] = logs["reward"]
 
 
-def length_in_characters(completions: list[str], **_: Any) -> list[float]:
-    return [float(len(completion)) for completion in completions]
+def length_in_characters(completions: list[Any], **_: Any) -> list[float]:
+    """Return each completion's length. A completion is a message in a list if its prompt has an image."""
+    return [float(len(text if isinstance(text, str) else text[0]["content"])) for text in completions]
 
 
 def render_prompt(row: dict[str, Any], tokenizer: PreTrainedTokenizerBase) -> dict[str, str]:
@@ -106,6 +114,25 @@ def group_by_length(
     return [row for part in parts for row in sorted(part, key=padded_length, reverse=True)]
 
 
+def prepare_for_images(job: dict[str, Any]) -> dict[str, Any]:
+    """Return the trainer's model with its vision tower frozen, its one-tile processor, and its dataset."""
+    model = AutoModelForImageTextToText.from_pretrained(
+        job["model"], **job["settings"].pop("model_init_kwargs")
+    )
+    for tower in model.model.vision_model, model.model.connector:
+        tower.requires_grad_(False)
+    rows = [
+        (wrap_replies_in_messages(row) if "chosen" in row else row)
+        | {"image": {"bytes": base64.b64decode(row["image"].partition(",")[2])}}
+        for row in job["rows"]
+    ]
+    return {
+        "model": model,
+        "processing_class": AutoProcessor.from_pretrained(job["model"], do_image_splitting=False),
+        "train_dataset": Dataset.from_list(rows).cast_column("image", Image()),
+    }
+
+
 def main(job_path: Path) -> None:
     job = json.loads(job_path.read_text(encoding="utf-8"))
     if job["generates"]:  # cuDNN attention plans anew for each length, which takes longer than the step
@@ -118,7 +145,13 @@ def main(job_path: Path) -> None:
         rows = list(map(wrap_replies_in_messages, rows))
     elif not script:
         rows = [render_prompt(row, tokenizer) for row in rows]
-    trainer_kwargs: dict[str, Any] = {}
+    trainer_kwargs = {
+        "model": job["model"],
+        "processing_class": tokenizer,
+        "train_dataset": Dataset.from_list(rows),
+    }
+    if "image" in rows[0]:
+        trainer_kwargs = prepare_for_images(job)
     if script:
         tokenizer.chat_template = tool_template().read_text(encoding="utf-8")
         trainer_kwargs["environment_factory"] = Environment
@@ -128,10 +161,7 @@ def main(job_path: Path) -> None:
         trainer_kwargs["teacher_model"] = job["teacher"]
     recorder = StepRecorder(script)
     trainer = trainer_class(
-        model=job["model"],
         args=config_class(output_dir=str(job_path.parent), **job["settings"]),
-        train_dataset=Dataset.from_list(rows),
-        processing_class=tokenizer,
         callbacks=[recorder],
         **trainer_kwargs,
     )

@@ -1,5 +1,6 @@
 """The cases of `versus_trl.py`: the data readers, batch sizes and TRL settings of each."""
 
+import base64
 import gzip
 import json
 import random
@@ -14,6 +15,8 @@ from agent_environment import Environment, random_words
 from harness import DEVICE, SMOLLM2, read_jsonl
 from transformers import AutoTokenizer
 
+from padless.data.shapes import Shape, choose_shapes, draw_picture
+
 Row = dict[str, Any]
 
 ON_GPU = DEVICE == "cuda"
@@ -23,6 +26,7 @@ DOCUMENT_TOKENS = 1500
 # On a GPU, transformers would download kernels from the Hub. TRL uses Liger's, which need no network.
 MODEL_SETTINGS = {"dtype": "float32", "use_kernels": False}
 TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 def user_turn(text: str) -> list[Row]:
@@ -101,6 +105,24 @@ def hh_pairs(data: Path) -> Iterator[Row]:
                 yield {"prompt": history, "chosen": chosen["content"], "rejected": rejected["content"]}
 
 
+def picture_pairs(_: Path) -> Iterator[Row]:
+    """Yield pictures of shapes as data URLs, each with its own description and that of another picture."""
+
+    def describe(shapes: list[Shape]) -> str:
+        return "".join(f" There is a {shape.colour} {shape.kind} at the {shape.quarter}." for shape in shapes)
+
+    rng, prompt = random.Random(0), user_turn("Describe every shape in this picture in detail.")
+    while True:
+        shapes, others = choose_shapes(rng), choose_shapes(rng)
+        image = f"data:image/gif;base64,{base64.b64encode(draw_picture(shapes)).decode()}"
+        yield {"image": image, "prompt": prompt, "chosen": describe(shapes), "rejected": describe(others)}
+
+
+def picture_prompts(data: Path) -> Iterator[Row]:
+    for row in picture_pairs(data):
+        yield {"image": row["image"], "prompt": row["prompt"]}
+
+
 def microbatch(size: int, **settings: Any) -> Row:
     """Return TRL settings with the given microbatch size."""
     return {"per_device_train_batch_size": size, **settings}
@@ -121,6 +143,7 @@ class Case:
     overrides: tuple[str, ...] = ()  # further overrides for padless
     is_agent: bool = False
     is_hybrid: bool = False
+    has_images: bool = False  # one tile each, on SmolVLM with its vision tower frozen
     teacher: str | None = None
 
     @property
@@ -230,6 +253,25 @@ CASES = {
         # As fast as the default token budget, which takes more memory than TRL does.
         overrides=("microbatch.max_tokens=1024",),
         teacher=TEACHER,
+    ),
+    "grpo_vision": Case(
+        "grpo",
+        picture_prompts,
+        2 * BATCH_SCALE,
+        trl_on_cpu=[microbatch(4), microbatch(2), microbatch(8)],
+        trl_on_gpu=[microbatch(32), microbatch(64), microbatch(16)],
+        goal=8,
+        steps=2,
+        has_images=True,
+    ),
+    "dpo_vision": Case(
+        "dpo",
+        picture_pairs,
+        4 * BATCH_SCALE,
+        trl_on_cpu=[microbatch(1), microbatch(2), microbatch(4)],
+        trl_on_gpu=[microbatch(16), microbatch(8)],
+        goal=2.5,
+        has_images=True,
     ),
     "agent": Case(
         "grpo",

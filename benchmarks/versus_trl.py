@@ -12,7 +12,8 @@ needs `liger-kernel`. The model then has Qwen3-0.6B's architecture and random we
 larger, and completions are forced to the lengths of GSM8K's solutions.
 
 On both devices, the hybrid cases use a small model with Qwen3.5's architecture and random weights, and
-`distill` uses SmolLM2, its larger teacher and forced completion lengths.
+`distill` uses SmolLM2, its larger teacher and forced completion lengths. The vision cases use SmolVLM-256M
+with its vision tower frozen, and one tile for each image.
 """
 
 import argparse
@@ -47,7 +48,7 @@ from harness import (
 )
 from random_models import save_hybrid, save_qwen3
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-from versus_cases import CASES, MODEL_SETTINGS, ON_GPU, Case, Row, gsm8k_solutions, tool_template
+from versus_cases import CASES, MODEL_SETTINGS, ON_GPU, SMOLVLM, Case, Row, gsm8k_solutions, tool_template
 
 GROUP_SIZE = 8
 AGENT_ENVIRONMENT = Path(__file__).with_name("agent_environment.py")
@@ -84,6 +85,10 @@ class Workload:
     @property
     def warmup_rows(self) -> int:
         return self.warmup_steps * self.batch_size
+
+    @property
+    def has_images(self) -> bool:
+        return "image" in self.rows[0]
 
     @property
     def generates(self) -> bool:
@@ -128,6 +133,8 @@ def padless_overrides(work: Workload) -> list[str]:
             "train.minibatches=1",
             "train.update_epochs=1",
         ]
+    if work.has_images:
+        overrides.append("+data.image_kwargs.do_image_splitting=false")
     if work.teacher:
         overrides += ["loss=reverse_kl", f"teacher.name_or_path='{work.teacher}'"]
     if work.recipe == "grpo":
@@ -201,7 +208,7 @@ def trl_sorts(work: Workload, settings: Row) -> bool:
 
     Sorting moves rows between steps, so it is done only where it saves padding.
     """
-    return not work.generates and settings["per_device_train_batch_size"] > 1
+    return not (work.generates or work.has_images) and settings["per_device_train_batch_size"] > 1
 
 
 def trl_side(work: Workload, settings: Row, folder: Path) -> Side:
@@ -226,6 +233,8 @@ def trl_side(work: Workload, settings: Row, folder: Path) -> Side:
 
 def prepare_model(case: Case, folder: str) -> tuple[str, str]:
     """Return the name or folder of a case's model, and its description. A random model goes in `folder`."""
+    if case.has_images:
+        return SMOLVLM, SMOLVLM
     if case.is_hybrid:
         return save_hybrid(folder), "Qwen3.5-9B's shape at an eighth of the width, random weights"
     if ON_GPU and not case.teacher:
@@ -292,6 +301,8 @@ def summarise(
         reply_tokens = 0
     else:
         reply_tokens = reply_tokens_per_step(work)
+    if work.has_images:  # the tower's FLOPs are not counted
+        return summary
     flops = linear_flops(work, run.mean(body_tokens_metric, work.warmup_steps), reply_tokens)
     return summary | {"matmul_share": flops / seconds / matmul_flops}
 
@@ -334,7 +345,9 @@ def compare(work: Workload, names: list[str], trl_candidate: Row, case_overrides
     seconds = {name: times[work.warmup_steps :] for name, times in all_seconds.items()}
     if work.is_agent and len(names) == 2:
         check_same_episodes(runs["trl"], runs["padless"])
-    if work.recipe in ("reward_model", "distill") and len(names) == 2:
+    if (work.recipe in ("reward_model", "distill") or (work.has_images and not work.generates)) and len(
+        names
+    ) == 2:
         check_same_tokens(work, runs["trl"], runs["padless"])
 
     result: Row = {
@@ -366,10 +379,11 @@ def compare(work: Workload, names: list[str], trl_candidate: Row, case_overrides
 def print_result(name: str, result: Row) -> None:
     for side in ("trl", "padless"):
         if summary := result.get(side):
+            share = summary.get("matmul_share")
             print(
                 f"{name:<15}{side:<8}{summary['seconds_per_step']:8.2f} s/step"
                 f"{summary['real_tokens_per_s']:9.0f} tokens/s{summary['peak_memory_gib']:7.2f} GiB"
-                f"{summary['matmul_share']:6.0%} of torch.mm's rate",
+                + (f"{share:6.0%} of torch.mm's rate" if share else ""),
                 flush=True,
             )
     if result["speedup"]:
@@ -451,7 +465,9 @@ def run_case(name: str, arguments: argparse.Namespace) -> Row:
             teacher=case.teacher and (arguments.teacher or case.teacher),
             onednn=arguments.onednn,
         )
-        if work.teacher or (ON_GPU and not arguments.model and work.generates and not case.is_agent):
+        if work.teacher or (
+            ON_GPU and not arguments.model and work.generates and not (case.is_agent or case.has_images)
+        ):
             work = force_gsm8k_lengths(work, arguments.data)
         result = compare(work, arguments.sides.split(","), candidate, case.overrides)
     uses_default_models = not arguments.model and work.teacher == case.teacher

@@ -18,12 +18,12 @@ data:
   # A vLLM server's context must hold this many tokens, so the toy environments use a lower value with vLLM.
   max_length: ${default:4096,{cities:2048,drawers:${by_engine:4096,1024},calculator:${by_engine:4096,1024}}}
 rollout:
-  max_new_tokens: ${default:1024,{cities:8,drawers:14,calculator:32}}
+  max_new_tokens: ${default:1024,{cities:8,drawers:14,calculator:32,shapes:8}}
 scheduler:
   warmup_steps: ${default:0}
-  warmup_ratio: ${default:0.1,{cities:0.0,drawers:0.0,calculator:0.0}}
+  warmup_ratio: ${default:0.1,{cities:0.0,drawers:0.0,calculator:0.0,shapes:0.0}}
 eval:
-  every: ${default:50,{cities:10,drawers:10,calculator:10}}
+  every: ${default:50,{cities:10,drawers:10,calculator:10,shapes:10}}
 
 hydra:
   run:

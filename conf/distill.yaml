@@ -15,6 +15,6 @@ teacher:
   # Only the built-in tasks have a default teacher.
   name_or_path: ${default:null,{cities:HuggingFaceTB/SmolLM2-360M-Instruct,drawers:HuggingFaceTB/SmolLM2-360M-Instruct}}
 train:
-  batch_size: ${default:128,{cities:8,drawers:8,calculator:8}}  # prompts
+  batch_size: ${default:128,{cities:8,drawers:8,calculator:8,shapes:8}}  # prompts
 optimizer:
-  lr: ${default_lr:1e-5,{cities:3e-5,drawers:3e-5,calculator:3e-5}}
+  lr: ${default_lr:1e-5,{cities:3e-5,drawers:3e-5,calculator:3e-5,shapes:3e-5}}

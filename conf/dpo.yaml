@@ -12,6 +12,6 @@ defaults:
   - override hydra/job_logging: none
 
 train:
-  batch_size: ${default:128,{cities:8}}  # pairs
+  batch_size: ${default:128,{cities:8,shapes:8}}  # pairs
 optimizer:
-  lr: ${default_lr:1e-6,{cities:2e-6}}
+  lr: ${default_lr:1e-6,{cities:2e-6,shapes:2e-6}}

@@ -13,9 +13,9 @@ defaults:
   - override hydra/job_logging: none
 
 train:
-  batch_size: ${default:32,{cities:4,drawers:4,calculator:4}}  # prompts
-  count_resampled: ${default:true,{cities:false,drawers:false,calculator:false}}
+  batch_size: ${default:32,{cities:4,drawers:4,calculator:4,shapes:4}}  # prompts
+  count_resampled: ${default:true,{cities:false,drawers:false,calculator:false,shapes:false}}
 rollout:
   group_size: 8
 optimizer:
-  lr: ${default_lr:1e-6,{cities:1e-5,drawers:1e-5,calculator:1e-5}}
+  lr: ${default_lr:1e-6,{cities:1e-5,drawers:1e-5,calculator:1e-5,shapes:1e-5}}

@@ -11,6 +11,6 @@ defaults:
   - override hydra/job_logging: none
 
 train:
-  batch_size: ${default:128,{cities:8}}  # rows of the data
+  batch_size: ${default:128,{cities:8,shapes:8}}  # rows of the data
 optimizer:
-  lr: ${default_lr:1e-6,{cities:1e-5}}
+  lr: ${default_lr:1e-6,{cities:1e-5,shapes:1e-5}}

@@ -12,9 +12,9 @@ defaults:
   - override hydra/job_logging: none
 
 train:
-  batch_size: ${default:32,{cities:4,drawers:4,calculator:4}}  # prompts
+  batch_size: ${default:32,{cities:4,drawers:4,calculator:4,shapes:4}}  # prompts
   minibatches: 2
 rollout:
   group_size: 8
 optimizer:
-  lr: ${default_lr:3e-6,{cities:5e-6,drawers:5e-6,calculator:5e-6}}
+  lr: ${default_lr:3e-6,{cities:5e-6,drawers:5e-6,calculator:5e-6,shapes:5e-6}}

@@ -11,6 +11,6 @@ defaults:
   - override hydra/job_logging: none
 
 train:
-  batch_size: ${default:128,{cities:8}}  # pairs
+  batch_size: ${default:128,{cities:8,shapes:8}}  # pairs
 optimizer:
-  lr: ${default_lr:1e-5,{cities:1e-4}}
+  lr: ${default_lr:1e-5,{cities:1e-4,shapes:1e-4}}

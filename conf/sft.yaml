@@ -11,6 +11,6 @@ defaults:
   - override hydra/job_logging: none
 
 train:
-  batch_size: ${default:128,{cities:8,calculator:8}}
+  batch_size: ${default:128,{cities:8,calculator:8,shapes:8}}
 optimizer:
-  lr: ${default_lr:2e-5,{cities:2e-5,calculator:1e-4}}
+  lr: ${default_lr:2e-5,{cities:2e-5,calculator:1e-4,shapes:2e-5}}

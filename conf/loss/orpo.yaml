@@ -4,4 +4,4 @@ loss:
   name: orpo
   beta: 0.1  # the paper's lambda
 optimizer:
-  lr: ${default_lr:1e-6,{cities:2e-5}}
+  lr: ${default_lr:1e-6,{cities:2e-5,shapes:2e-5}}

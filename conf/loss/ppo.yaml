@@ -7,5 +7,5 @@ gamma: 1.0
 gae_lambda: 0.95
 value_clip: 0.2
 critic_lr: ${optimizer.lr}
-missing_eos_penalty: ${default:1.0,{cities:0.0,drawers:0.0,calculator:0.0}}
-critic_warmup_steps: ${default:null,{cities:0,drawers:0,calculator:0}}
+missing_eos_penalty: ${default:1.0,{cities:0.0,drawers:0.0,calculator:0.0,shapes:0.0}}
+critic_warmup_steps: ${default:null,{cities:0,drawers:0,calculator:0,shapes:0}}

@@ -5,4 +5,4 @@ loss:
   beta: 2.0
   simpo_gamma: 1.0  # the authors suggest half of beta
 optimizer:
-  lr: ${default_lr:1e-6,{cities:2e-5}}
+  lr: ${default_lr:1e-6,{cities:2e-5,shapes:2e-5}}

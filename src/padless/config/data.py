@@ -8,7 +8,7 @@ from typing import Any
 from padless.config.fields import LocatedSection, Resume, choice, number, section, setting
 from padless.errors import UserError
 
-BUILT_IN_TASKS = ("cities", "drawers", "calculator")
+BUILT_IN_TASKS = ("cities", "drawers", "calculator", "shapes")
 # Keys of `data` that have one value per run, so no entry of `data.sources` or `eval.sets` may set them.
 RUN_WIDE_KEYS = (
     *("max_length", "chat_template", "template_kwargs", "sources", "compat_version"),
@@ -73,7 +73,8 @@ class DataConfig(LocatedSection):
         "hub",
         "env",
         "mix",
-        help="Where the rows come from: a built-in toy dataset (cities, drawers, calculator), local files, "
+        help="Where the rows come from: a built-in toy dataset (cities, drawers, calculator, shapes), "
+        "local files, "
         "the Hub, an environment, or a mix of datasets. Set it with `data=`.",
     )
     path: Any = setting(None, help="The training data: a file, a folder or a glob, or a list of them.")

@@ -35,7 +35,7 @@ _INHERITED_KEYS = (
     *("system_prompt", "prompt_template", "strict_columns", "max_dropped", "eval_fraction"),
     *("overlong", "txt_format", "streaming", "image_folder"),
 )
-_TASK_REWARDS = {"cities": "f1", "calculator": "math"}
+_TASK_REWARDS = {"cities": "f1", "calculator": "math", "shapes": "exact"}
 _REWARD_NAMES = ("f1", "exact", "math", "none")  # the rewards that need no further key
 
 

@@ -1,4 +1,4 @@
-"""Synthetic rows for the built-in toy datasets `data=cities`, `data=drawers` and `data=calculator`.
+"""Synthetic rows for the built-in toy datasets: `data=cities`, `drawers`, `calculator` and `shapes`.
 
 The held-out rows are the same for every seed, so that runs can be compared, and never occur in training.
 """
@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from padless.batch import Kind
 from padless.data.rows import FractionCallback, NumberedRows, Row, RowSource
+from padless.data.shapes import choose_shapes, draw_picture
 from padless.errors import UserError
 
 T = TypeVar("T")
@@ -215,7 +216,34 @@ def _make_worked_dialogue(rng: random.Random, a: int, sign: str, b: int, aided: 
     return {"messages": [question, calling, returned, reply], "tools": [CALCULATOR_TOOL]}
 
 
-_TASKS = {"cities": generate_cities, "drawers": generate_drawers, "calculator": generate_calculator}
+HELD_OUT_PICTURES = 48
+PICTURE_QUESTION = "What color is the smallest shape? Answer with one word."
+
+
+def generate_shapes(kind: Kind, size: int, seed: int) -> tuple[list[Row], list[Row]]:
+    """Return (train, held-out) rows of a toy task: name the colour of the smallest of four shapes.
+
+    Every row has the same text, so only its image tells the answer.
+    """
+    rng = random.Random("held out")
+    held_out = [_make_picture(rng) for _ in range(HELD_OUT_PICTURES)]
+    rng = random.Random(seed)
+    return _draw_unseen(lambda _: _make_picture(rng), size, held_out, operator.itemgetter("image")), held_out
+
+
+def _make_picture(rng: random.Random) -> Row:
+    shapes = choose_shapes(rng)
+    right, wrong = (shape.colour.capitalize() for shape in shapes[:2])
+    image = draw_picture(shapes)
+    return {"image": image, "prompt": PICTURE_QUESTION, "answer": right, "chosen": right, "rejected": wrong}
+
+
+_TASKS = {
+    "cities": generate_cities,
+    "drawers": generate_drawers,
+    "calculator": generate_calculator,
+    "shapes": generate_shapes,
+}
 
 
 def open_task(name: str, kind: Kind, size: int, seed: int) -> tuple[RowSource, RowSource]:

@@ -76,8 +76,8 @@ of the [files under `conf/`](#groups). `padless grpo [overrides] --help` shows t
 that command.
 
 The defaults below are those for your own data, with any exceptions in brackets. The built-in toy datasets,
-`data=cities` (the default), `data=drawers` and `data=calculator`, have their own defaults, which suit their
-small size. A rank is one training process, usually with one GPU.
+`data=cities` (the default), `data=drawers`, `data=calculator` and `data=shapes`, have their own defaults,
+which suit their small size. A rank is one training process, usually with one GPU.
 
 The last column of each table says what it takes to change a key after a run has begun. You resume a run with
 `checkpoint.resume`, and start a new run from another run's checkpoint with `checkpoint.branch`. To resume
