@@ -23,7 +23,7 @@ scheduler:
   warmup_steps: ${default:0}
   warmup_ratio: ${default:0.1,{cities:0.0,drawers:0.0,calculator:0.0,shapes:0.0}}
 eval:
-  every: ${default:50,{cities:10,drawers:10,calculator:10,shapes:10}}
+  every: ${default:50,{cities:10,drawers:10,calculator:10,shapes:15}}
 
 hydra:
   run:

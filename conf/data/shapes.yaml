@@ -7,6 +7,5 @@ defaults:
 
 data:
   source: shapes
-  size: 240
   image_kwargs:
     do_image_splitting: false  # one tile of 64 tokens, in place of 17
