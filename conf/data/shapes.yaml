@@ -7,5 +7,3 @@ defaults:
 
 data:
   source: shapes
-  image_kwargs:
-    do_image_splitting: false  # one tile of 64 tokens, in place of 17

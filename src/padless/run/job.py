@@ -307,6 +307,9 @@ def prepare_job(cfg: RunConfig, spec: RecipeSpec) -> Job:
         )
     with show_progress(f"Loading the config and tokenizer of {cfg.model.name_or_path}"):
         model_config = load_config(cfg.model)
+        if cfg.data.source == "shapes" and model_config.model_type in ("idefics3", "smolvlm"):
+            # Their processors would enlarge each small picture into 17 tiles. Others have no such setting.
+            cfg.data.image_kwargs.setdefault("do_image_splitting", False)
         chat = load_chat_tokenizer(tokenizer_source(cfg.model), cfg.data, partial(_load_processor, cfg.model))
     validate_model_settings(cfg, model_config)
     if not spec.can_generate:
