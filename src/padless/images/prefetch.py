@@ -33,7 +33,8 @@ class Prefetcher(Generic[T]):
     def _start_next(self) -> None:
         started, upcoming = self.started, islice(self._expected, AHEAD)
         self.started = {
-            key: started.pop(key, None) or self._threads.submit(self._load, key) for key in upcoming
+            key: started.pop(key) if key in started else self._threads.submit(self._load, key)
+            for key in upcoming
         }
         for unwanted in started.values():
             unwanted.cancel()

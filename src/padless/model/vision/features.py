@@ -158,7 +158,7 @@ class ImageFeatures:
 
     def _batches(self, images: Iterable[_Pixels]) -> Iterator[list[_Pixels]]:
         """Group consecutive images whose tensors have the same shapes, so that none needs padding."""
-        batch, shapes = list[_Pixels](), {}
+        batch, shapes = list[_Pixels](), dict[str, torch.Size]()
         for image in images:
             own = {name: value.shape for name, value in self.tower.select_inputs(image.inputs).items()}
             if batch and own != shapes:
