@@ -13,7 +13,7 @@ import numpy as np
 from padless.batch import Messages, Tokens
 from padless.chat.messages import SENTINEL
 from padless.errors import UserError
-from padless.images.identity import MARKER, image_token_ids, is_marked, marked_keys, marker
+from padless.images.identity import MARKER, MARKER_START, image_token_ids, is_marked, marked_keys, marker
 from padless.images.processor import ImageProcessor, ImageShape, TextOnlyModel
 from padless.images.sources import ImageURL, fetch_image, find_source
 from padless.images.store import ImageStore
@@ -23,7 +23,11 @@ _SPELLED_TAG = f"{SENTINEL}xtagx"  # stands in for a tag such as `<image>` in a 
 
 def has_marker(messages: Messages) -> bool:
     """Return whether any message holds an image."""
-    return any(isinstance(text := message.get("content"), str) and is_marked(text) for message in messages)
+    for message in messages:  # not `any`, which is slower, since every render of text passes here too
+        text = message.get("content")
+        if isinstance(text, str) and MARKER_START in text and is_marked(text):
+            return True
+    return False
 
 
 def to_parts(content: str, image_part: Callable[[int], dict[str, Any]]) -> list[dict[str, Any]]:

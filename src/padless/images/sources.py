@@ -19,8 +19,10 @@ PART_TYPES = ("image", "image_url", "input_image")
 _SOURCE_FIELDS = ("bytes", "base64", "data", "image", "image_url", "source", "path", "url", "value")
 _BASE64_FIELDS = ("bytes", "base64", "data")
 # The fields that say nothing of which pixels the model sees.
-_OTHER_FIELDS = ("type", "text", "index", "detail", "mimeType", "mime_type", "media_type", "format")
-_OTHER_FIELDS += ("annotations", "cache_control", "meta", "_meta")
+_OTHER_FIELDS = (
+    *("type", "text", "index", "detail", "mimeType", "mime_type", "media_type", "format"),
+    *("annotations", "cache_control", "meta", "_meta"),
+)
 _BASE64_STARTS = ("iVBORw0KGgo", "/9j/", "R0lGOD", "UklGR")  # of PNG, JPEG, GIF and WebP files
 _SCHEME = re.compile(r"([a-z][a-z0-9+]+)://", re.IGNORECASE)
 
