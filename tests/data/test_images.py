@@ -160,6 +160,10 @@ def test_a_reward_gets_images_in_place_of_markers(see, vision_chat):
         ({"prompt": [user({"type": "input_audio", "input_audio": {}})]}, "holds audio"),
         ({"image": "cat.png", "image_2": "dog.png"}, "image_2 holds images that the model would not see"),
         ({"image": "ubuntu:22.04"}, r"No such file.*ignore_columns=\[image\]"),
+        (
+            {"prompt": [user(ASK), {"role": "tool", "content": [{"type": "audio", "data": "UklG"}]}]},
+            "holds audio",
+        ),
         ({"videos": ["cat.mp4"], "image": "cat.png"}, "videos holds video"),
     ],
 )

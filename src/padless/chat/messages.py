@@ -319,6 +319,8 @@ def _normalise_message(turn: Any, column: str, mark: MarkFn | None) -> Message:
 def _is_tool_content(parts: list[dict[str, Any]], mark: MarkFn | None) -> bool:
     """Return whether a tool's result is content parts, and not JSON whose objects happen to have a `type`."""
     others = [part for part in parts if part["type"] not in _TEXT_TYPES]
+    if mark and any(part["type"] in ("audio", "video") and "data" in part for part in others):  # as in MCP
+        return True  # so that it is refused by name, and its base64 does not become text
     return all(mark and is_image_part(part) and not list_unknown_fields(part) for part in others)
 
 

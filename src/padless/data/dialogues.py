@@ -108,8 +108,6 @@ class DialogueReader:
         needs_reply = self.kind == "replies" or is_labelled
         if needs_reply and (not dialogue.replies or is_blank(dialogue.replies[0])):
             raise UnusableRow("with no reply")
-        if dialogue.raw and markers:
-            raise UserError("This row is plain text with no chat template, so it cannot have an image.")
         if dialogue.raw or ("text" in columns and "input" in columns):
             if self.data.system_prompt or self.data.prompt_template or "input" in columns:
                 raise UserError(

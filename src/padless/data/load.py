@@ -67,7 +67,7 @@ def load_data(
     """
     validate(data, "data.")
     if data.image_kwargs:
-        chat.images.require_support()  # which checks them, even if no image comes before the first step
+        _ = chat.images.processor  # loading it checks them, even if no image comes before the first step
     if data.source == "env":
         train = _build_empty_examples(data.size, data, chat, kind)
         return LoadedData(train, _build_empty_examples(_EMPTY_HELD_OUT_ROWS, data, chat, kind), [])

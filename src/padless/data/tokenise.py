@@ -217,6 +217,11 @@ class ExampleBuilder:
             dialogue = self._reader.read(row)
             if self.kind == "prompts" and self._is_preformatted(dialogue, row):
                 dialogue.raw = True
+            if dialogue.raw and self._images.keys:
+                raise UserError(
+                    "This row is plain text with no chat template, so it cannot have an image. Give it a "
+                    "`prompt` or `messages` column."
+                )
             sequences = self._splitter.split(dialogue)
             record = self._records.build(dialogue, row)
         serialised = _serialise_dialogue(dialogue) if self.kind == "prompts" else None
