@@ -48,8 +48,19 @@ def test_a_gpu_encodes_in_batches_and_keeps_on_the_host_what_exceeds_its_limit(f
         with mock.patch.object(module, "GPU_BYTES", 2 * len(ids[0]) * expected[0].nbytes):
             features.begin_step()
             features.fetch(keys)
-        assert calls == [3 * len(ids[0]), len(ids[3])]
+        assert calls == [3 * len(ids[0]), len(ids[2]), len(ids[3])], "the second call checks the first"
         assert [kept.is_cpu for kept in features._features.values()] == [False, False, True, True]
+        torch.testing.assert_close(features(wanted).cpu(), expected, atol=1e-3, rtol=0)
+
+
+def test_a_tower_that_mixes_up_a_batch_encodes_one_image_at_a_time(folder):
+    images, keys, ids = stored_images(folder, [(16, 16)] * 3)
+    load, wanted = partial(load_tower, ModelConfig(str(folder))), np.concatenate(ids)
+    expected = ImageFeatures(images, load)(wanted)
+    with mock.patch.object(ranks(), "device", CUDA), pretend_gpu():
+        features = ImageFeatures(images, lambda: load().place(CUDA, torch.float32), ranks())
+        features.tower.register_forward_hook(lambda _, args, output: output.roll(len(ids[0]), 0))
+        features.fetch(keys)
         torch.testing.assert_close(features(wanted).cpu(), expected, atol=1e-3, rtol=0)
 
 

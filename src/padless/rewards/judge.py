@@ -21,7 +21,7 @@ from padless.config import RewardConfig
 from padless.envs.run_context import RunContext
 from padless.errors import UserError, first_line
 from padless.images.decode import encode_image
-from padless.images.identity import MARKER_START
+from padless.images.identity import MARKER_START, marked_keys, without_markers
 from padless.parallel.loopback import is_loopback
 from padless.rewards.base import POLL_SECONDS, AnnotatedScore, ScoringAborted, ShouldStop
 from padless.rewards.judge_prompt import JudgePrompt, NoVerdict, build_prompt, template_fields
@@ -177,7 +177,12 @@ class JudgeReward:
         values = {name: row[name] for name in self._columns}
         if any(is_null(value) or value in ("", []) for value in values.values()):
             return None
-        return {name: as_text(value) for name, value in values.items()}
+        return {name: self._with_known_images(as_text(value)) for name, value in values.items()}
+
+    def _with_known_images(self, text: str) -> str:
+        """Return a column's text, made plain if it only looks as if it held an image."""
+        is_real = all(key in self.context.images.store for key in marked_keys(text))
+        return text if is_real else without_markers(text)
 
     def _build_prompt(self, completion: Completion) -> JudgePrompt | None:
         if (columns := self._read_columns(completion.example)) is None:

@@ -20,6 +20,7 @@ from padless.parallel.ranks import Ranks
 GPU_BYTES = 2**29  # of features on a GPU. The rest wait in the host's memory
 EVALUATION_BYTES = 2**27  # of features that are kept outside a step, besides those of the current batch
 GPU_BATCH_VALUES = 2**23  # the most pixel values in one call of the tower. A CPU gains nothing from batches
+BATCH_TOLERANCE = 0.1  # the relative error of batched features. Mixed-up images give about 1
 
 
 class _Pixels(NamedTuple):
@@ -47,6 +48,7 @@ class ImageFeatures:
         self._features: dict[int, Tensor] = {}  # `[tokens, layers, hidden]` by key, least recently used first
         self._in_batch: set[int] = set()  # the keys of the latest `fetch`
         self._next_step: Sequence[int] = ()
+        self._has_checked_batch = False
         self._pixels = Prefetcher(self._preprocess)
 
     @cached_property
@@ -146,8 +148,7 @@ class ImageFeatures:
         if len(keys) > 1:  # an engine asks for one at a time, among others that are expected
             self._expect(keys)
         for batch in self._batches(map(self._pixels, keys)):
-            names = self.tower.select_inputs(batch[0].inputs)
-            features = self.tower({name: torch.cat([x.inputs[name] for x in batch]) for name in names})
+            features = self._forward(batch)
             if len(features) != (num_tokens := sum(image.num_tokens for image in batch)):
                 raise UserError(
                     f"The vision tower gives {len(features):,} vectors for images of {num_tokens:,} tokens, "
@@ -155,6 +156,19 @@ class ImageFeatures:
                 )
             self.num_encoded += len(batch)
             yield batch, features
+
+    def _forward(self, batch: list[_Pixels]) -> Tensor:
+        """Run the tower on a batch. The first real batch is checked against its last image run alone."""
+        if len(batch) == 1 or not self.tower.can_batch:
+            return torch.cat([self.tower(image.inputs) for image in batch])
+        names = self.tower.select_inputs(batch[0].inputs)
+        features = self.tower({name: torch.cat([x.inputs[name] for x in batch]) for name in names})
+        if not self._has_checked_batch:
+            with torch.no_grad():
+                alone = self.tower(batch[-1].inputs).float()
+                error = (features[-len(alone) :] - alone).norm() / alone.norm()
+            self._has_checked_batch, self.tower.can_batch = True, bool(error <= BATCH_TOLERANCE)
+        return features if self.tower.can_batch else self._forward(batch)
 
     def _batches(self, images: Iterable[_Pixels]) -> Iterator[list[_Pixels]]:
         """Group consecutive images whose tensors have the same shapes, so that none needs padding."""
