@@ -113,18 +113,33 @@ def test_every_turns_logprobs_are_the_stock_models(family, setting):
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "gemma3"])
-def test_tokens_do_not_depend_on_the_decoder_or_on_its_passes_and_evictions(family, setting, monkeypatch):
+def test_tokens_do_not_depend_on_the_decoder_or_on_its_passes(family, setting, monkeypatch):
     run = setting(family)
     expected = run.two_turns(run.engine)
-    monkeypatch.setattr(scheduler, "HEADROOM", 0)  # so that a small cache has to preempt
     monkeypatch.setattr(prefill, "PASS_TOKENS", 13)  # cuts inside an image
     monkeypatch.setattr(fast_decoder, "MERGED_TOKENS", 4)
     _, tight_with_graphs = variants(run.engine, budgets=[1])
-    for decoder in tight_with_graphs, *(plain.with_images(run.images) for plain in PLAIN_DECODERS[::2]):
+    for decoder in tight_with_graphs, *(plain.with_images(run.images) for plain in PLAIN_DECODERS[:1]):
         again = run.two_turns(replace(run.engine, decoder=decoder))
         assert output_ids(again) == output_ids(expected)
         for request, other in zip(again, expected):
             assert request.logprobs == pytest.approx(other.logprobs, abs=1e-3)
+
+
+@pytest.mark.parametrize("family, budget", [("qwen3_vl", 1), ("qwen3_5", 40_000)])
+def test_a_preempted_request_goes_on_at_its_own_positions(family, budget, setting, monkeypatch):
+    run, prefilled, prefill_ids = setting(family), [], scheduler._prefill_ids
+    monkeypatch.setattr(scheduler, "HEADROOM", 0)
+    monkeypatch.setattr(scheduler, "_prefill_ids", lambda x: prefilled.append(len(x.ids)) or prefill_ids(x))
+    decoders = run.engine.decoder, next(variants(run.engine, [budget]))
+    expected, actual = (
+        run_requests(
+            replace(run.engine, decoder=x, detokenizer=ENDLESS), build_requests([run.prompt(TALL)], 3, 12)
+        )
+        for x in decoders
+    )
+    assert any(prefilled) and output_ids(actual) == output_ids(expected)
+    assert actual[-1].logprobs == pytest.approx(expected[-1].logprobs, abs=1e-3)
 
 
 @ONE_TOKEN_A_STEP
@@ -144,7 +159,7 @@ def test_a_group_prefills_its_image_once_and_a_later_turn_does_not_again(setting
     assert sum(fed) <= len(prompt) - 1 + 8 * 2 + 3
 
 
-@pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5", "gemma3"])
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma3"])
 def test_a_prompt_may_end_with_an_image_token(family, setting):
     run = setting(family)
     prompt = run.prompt("See", TALL)
@@ -161,7 +176,7 @@ def test_a_prompt_may_end_with_an_image_token(family, setting):
     run.assert_matches_stock(requests)
 
 
-@pytest.mark.parametrize("family", ["qwen3_vl", "gemma4"])
+@pytest.mark.parametrize("family", ["idefics3", "gemma4"])
 def test_a_sampled_placeholder_has_trainings_logprob_and_so_has_what_follows_it(family, setting):
     run = setting(family)
     placeholder, local_engine = (

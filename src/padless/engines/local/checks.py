@@ -48,7 +48,7 @@ from padless.kernels.recurrent.recurrences import RecurrentLayer, to_plain_torch
 from padless.layout.inputs import Layout, upload
 from padless.model.blocks import experts_kernel
 from padless.model.heads import Policy
-from padless.model.self_check import Probe
+from padless.model.self_check import IMAGE_TOLERANCE, Probe
 
 # Test sequences for paged attention, as (tokens shared with the first sequence, tokens of its own).
 PROBE_ROWS = [(0, 531), (531, 0), (300, 290), (0, 7), (5, 1060)]
@@ -75,7 +75,7 @@ def check_decoder(probe: Probe, make: Callable[..., Decoder]) -> None:
 def check_image_decoding(probe: Probe, make: Callable[..., Decoder]) -> None:
     """Check that decoding after prompts with images gives the logits of transformers' multimodal model."""
     assert probe.images
-    batch, expected = probe.images.batch, probe.images.logits
+    batch = probe.images.batch
     images = PromptImages(
         probe.images.features, Layout(PADDED, three_axis_positions=probe.images.three_axis_positions)
     )
@@ -91,7 +91,8 @@ def check_image_decoding(probe: Probe, make: Callable[..., Decoder]) -> None:
         for step in range(steps):
             tokens = upload([row.last_token for row in rows], probe.device)
             logits = decoder.step(tokens, step, with_logits=True)[:, 3:].float()
-            if not probe.agrees(logits, torch.stack([expected[row.seed, len(row.ids)] for row in rows])):
+            expected = torch.stack([probe.images.logits[row.seed, len(row.ids)] for row in rows])
+            if not probe.agrees(logits, expected, IMAGE_TOLERANCE):
                 raise Unsupported(
                     "its decoded logits after an image differ from those of transformers' own code"
                 )

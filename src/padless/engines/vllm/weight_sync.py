@@ -185,6 +185,9 @@ class WeightSyncer:
             return False
         server_logprobs = await self._retrying(lambda: self._score(adapter=False))
         self._last_probe = probe = ProbeLogprobs(logprobs, server_logprobs)
+        text = len(self._requirements.probe) - 1  # any further log-probs follow a test image
+        if logprobs[text:] and ProbeLogprobs(logprobs[:text], server_logprobs[:text]).gap <= self._max_gap:
+            self._require_same_image(ProbeLogprobs(logprobs[text:], server_logprobs[text:]))
         if not probe.gap <= self._max_gap:
             raise UserError(
                 f"{subject} does not seem to hold {name}: its log-probs differ from the trainer's by "
@@ -201,13 +204,7 @@ class WeightSyncer:
     async def check_images(self, probe: Sequence, logprobs: list[float], adapter: bool) -> None:
         """Raise unless the server gives the reply in `probe`, which follows an image, these log-probs."""
         scored = await self._retrying(lambda: self._score_reply(probe, adapter))
-        if not (gap := ProbeLogprobs(logprobs, scored).gap) <= self._max_gap:
-            raise UserError(
-                f"The vLLM server at {self.server.url} sees images differently from the trainer: after a "
-                f"test image, its log-probs differ by {gap:.2g} per token. Restart it on "
-                f"{self._requirements.model} with --no-mm-device-do-normalize, as `padless serve` does. Or "
-                f"raise engine.max_logprob_gap from {self._max_gap:g}."
-            )
+        self._require_same_image(ProbeLogprobs(logprobs, scored))
 
     async def sync(self, update: WeightUpdate) -> None:
         """Make the server load `update` unless it already has, retrying while it is unavailable."""
@@ -330,6 +327,16 @@ class WeightSyncer:
             )
         if not update.is_trial and not (self._last_probe and self._last_probe.server == probe.server):
             self._last_probe = probe
+
+    def _require_same_image(self, probe: ProbeLogprobs) -> None:
+        """Raise unless the server's log-probs after a test image match the trainer's."""
+        if not probe.gap <= self._max_gap:
+            raise UserError(
+                f"The vLLM server at {self.server.url} sees images differently from the trainer: after a "
+                f"test image, its log-probs differ by {probe.gap:.2g} per token. Start it on "
+                f"{self._requirements.model} with --no-mm-device-do-normalize, as `padless serve` does, or "
+                f"set engine=local. Or raise engine.max_logprob_gap from {self._max_gap:g}."
+            )
 
     def _not_loaded_error(self, update: WeightUpdate, reason: str, more: str = "") -> WeightsNotLoaded:
         subject = f"The weights did not arrive at the vLLM server at {self.server.url}"
