@@ -321,6 +321,8 @@ def check_same_tokens(work: Workload, trl: RunMetrics, padless: RunMetrics) -> N
     theirs, ours = (run.mean("padding/real_tokens", work.warmup_steps) for run in (trl, padless))
     if work.recipe == "reward_model":  # padless counts the score as one more token of each dialogue
         ours -= 2 * work.batch_size
+    if work.has_images:  # TRL also trains on the newline after each reply's end-of-turn token
+        ours += 2 * work.batch_size
     if not isclose(theirs, ours):
         raise SystemExit(f"The workloads differ: {theirs} tokens per step in TRL and {ours} in padless.")
 
