@@ -264,6 +264,16 @@ CASES = {
         steps=2,
         has_images=True,
     ),
+    "grpo_vision_short": Case(
+        "grpo",
+        picture_prompts,
+        2 * BATCH_SCALE,
+        trl_on_cpu=[microbatch(4), microbatch(2), microbatch(8)],
+        trl_on_gpu=[microbatch(32), microbatch(64), microbatch(16)],
+        steps=2,
+        max_new_tokens=8,
+        has_images=True,
+    ),
     "dpo_vision": Case(
         "dpo",
         picture_pairs,

@@ -383,18 +383,18 @@ def print_result(name: str, result: Row) -> None:
         if summary := result.get(side):
             share = summary.get("matmul_share")
             print(
-                f"{name:<15}{side:<8}{summary['seconds_per_step']:8.2f} s/step"
+                f"{name:<18}{side:<8}{summary['seconds_per_step']:8.2f} s/step"
                 f"{summary['real_tokens_per_s']:9.0f} tokens/s{summary['peak_memory_gib']:7.2f} GiB"
                 + (f"{share:6.0%} of torch.mm's rate" if share else ""),
                 flush=True,
             )
     if result["speedup"]:
-        print(f"{name:<15}speedup {Ratio(**result['speedup'])}", flush=True)
+        print(f"{name:<18}speedup {Ratio(**result['speedup'])}", flush=True)
     if result["speedup"] and (goal := result["goal"]):
         fast = result["speedup"]["median"] >= goal
         small = result["padless"]["peak_memory_gib"] <= result["trl"]["peak_memory_gib"]
         speed, memory = ("met" if met else "MISSED" for met in (fast, small))
-        print(f"{name:<15}targets {goal}x speed-up: {speed}; at most TRL's memory: {memory}", flush=True)
+        print(f"{name:<18}targets {goal}x speed-up: {speed}; at most TRL's memory: {memory}", flush=True)
 
 
 def parse_arguments() -> argparse.Namespace:
