@@ -17,6 +17,7 @@ from PIL import Image
 
 from padless.api.data import data_overrides
 from padless.chat.tokenizer import load_chat_tokenizer
+from padless.chat.transcript import prompt_with_images
 from padless.config import DataConfig, ModelConfig
 from padless.errors import UserError
 from padless.images.identity import image_keys, marker
@@ -68,11 +69,16 @@ def test_every_shape_of_a_row_gives_the_same_tokens(see, vision_chat):
     rows = [{"messages": [user(part, ASK), REPLY]} for part in parts] + [
         {"messages": [user(PLACE, ASK), REPLY], "images": ["cat.png"]},
         {"messages": [plain, REPLY], "image": {"bytes": None, "path": "cat.png"}},
+        {"messages": [plain, REPLY], "image": " .\\cat.png "},
+        {
+            "messages": [user(PLACE | {"image": {"bytes": None, "path": None}}, ASK), REPLY],
+            "image": "cat.png",
+        },
         {"messages": [plain | {"images": [CAT_64]}, REPLY]},
         {"messages": [{"from": "human", "value": "<image>Who?"}, REPLY], "images": "['cat.png']"},
         {"messages": json.dumps([user(parts[0], ASK), REPLY]), "image": "cat.png"},
     ]
-    data = see([*rows, {"messages": [plain, REPLY], "image": None}])
+    data = see([*rows, {"messages": [plain, REPLY], "images": [None, " ", {"path": None}]}])
     *with_image, without = [example.sequences[0] for example in data.train]
     text = marker(vision_chat.images.store.add(CAT)) + "Who?"
     (prompt,) = vision_chat.encode([vision_chat.render([{"role": "user", "content": text}], generate=True)])
@@ -93,6 +99,35 @@ def test_a_warm_cache_finds_the_images_of_every_kind_of_data(see, vision_folder,
     chat = load_chat(vision_folder)
     for example, expected in zip(see(rows, kind, chat=chat).train, ([DOG, CAT], [CAT, DOG]), strict=True):
         assert all(files_of(chat, sequence) == expected for sequence in example.sequences)
+
+
+def test_a_part_with_an_index_gets_that_image_of_the_column(see, vision_chat):
+    prompt = [user(PLACE | {"index": 1}, ASK, PLACE | {"index": 0})]
+    (example,) = see([{"prompt": prompt, "images": ["cat.png", "dog.png"]}], "prompts").train
+    assert files_of(vision_chat, example.sequences[0]) == [DOG, CAT]
+
+
+def test_no_setting_drops_an_image_unasked(see, vision_chat, vision_folder):
+    rows = [{"prompt": [user({"type": "image", "path": "dog.png"})], "image": "ubuntu:22.04"}]
+    assert files_of(vision_chat, see(rows, "prompts", ignore_columns=["image"]).train[0].sequences[0]) == [
+        DOG
+    ]
+
+    rows = [{"prompt": "Who?", "image": "cat.png"}]
+    with pytest.raises(UserError, match="write <image> instead"):
+        see(rows, "prompts", prompt_template="{image} {prompt}")
+
+    text_only = load_chat(vision_folder)  # with the same tokenizer, and so the same key in the token cache
+    text_only.images.are_supported = False
+    assert not see(rows, "prompts", chat=text_only, strict_columns=False).train.has_images
+    assert see(rows, "prompts", strict_columns=False).train.has_images
+
+
+def test_cached_images_are_refused_by_a_run_that_did_not_check_any(see, vision_folder):
+    see(rows := [{"prompt": "Who?", "image": "cat.png"}], "prompts")
+    (chat := load_chat(vision_folder)).images.refusal = "it is unchecked"
+    with pytest.raises(UserError, match="it is unchecked"):
+        see(rows, "prompts", chat=chat)
 
 
 def test_a_changed_file_or_setting_is_tokenised_again(see, vision_chat, vision_folder, tmp_path):
@@ -138,6 +173,9 @@ def test_a_reward_gets_images_in_place_of_markers(see, vision_chat):
     prompt, row = vision_chat.images.unmark([example.prompt, example.row], vision_chat.images.store.read)
     assert prompt == [user(ASK, {"type": "image", "image": DOG})]
     assert row == {"images": [DOG]}
+    (plain,) = see([{"prompt": [user(ASK)], "image": "dog.png"}], "prompts", system_prompt="Be brief.").train
+    shown = vision_chat.images.unmark(prompt_with_images(plain), vision_chat.images.store.read)
+    assert shown == [user({"type": "image", "image": DOG}, ASK)]  # with no system prompt, as on text
     assert np.asarray(vision_chat.images.unmark(example.row)["images"][0]).shape == (16, 24, 3)
 
 
@@ -164,6 +202,11 @@ def test_a_reward_gets_images_in_place_of_markers(see, vision_chat):
             {"prompt": [user(ASK), {"role": "tool", "content": [{"type": "audio", "data": "UklG"}]}]},
             "holds audio",
         ),
+        ({"image": "cat.mp4"}, "cat.mp4 is video"),
+        ({"prompt": "Is <image> a cat?", "image": None}, r"1 <image> tag.*0 image"),
+        ({"prompt": [user(PLACE | {"text": "Who?"})], "image": "cat.png"}, "field 'text'"),
+        ({"prompt": [user(*[PLACE | {"index": 0}] * 2)], "images": ["cat.png", "dog.png"]}, "only some of"),
+        ({"image": "cat.png", "rejected_image_path": "dog.png"}, "for one side of a pair"),
         ({"videos": ["cat.mp4"], "image": "cat.png"}, "videos holds video"),
     ],
 )
@@ -218,11 +261,12 @@ def test_a_url_is_fetched_once_if_that_is_allowed(see, vision_chat, tmp_path):
     with HTTPServer(("127.0.0.1", 0), partial(Handler, directory=tmp_path)) as server:
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         url = f"http://127.0.0.1:{server.server_port}"
-        rows = [{"prompt": prompt, "image": f"{url}/dog.png"} for prompt in "ab"]
+        (tmp_path / "a dög.png").write_bytes(DOG)
+        rows = [{"prompt": prompt, "image": f"{url}/a dög.png"} for prompt in "ab"]
         try:
             see(rows, "prompts", fetch_images=True)
             example = see(rows, "prompts", fetch_images=True).train[1]
-            assert requests == ["/dog.png"]
+            assert requests == ["/a%20d%C3%B6g.png"]
             with pytest.raises(UserError, match=r"line 1: Cannot fetch .*absent.png: .*404"):
                 see([{"prompt": "a", "image": f"{url}/absent.png?secret"}], "prompts", fetch_images=True)
         finally:

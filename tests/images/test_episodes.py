@@ -178,7 +178,9 @@ def test_an_agent_that_resends_or_drops_screenshots_trains_as_in_the_stock_model
 def test_every_form_of_an_image_gives_the_same_ids_and_is_released_with_its_episode(case, screen, tmp_path):
     (file := tmp_path / "shot.png").write_bytes(shot := noise_png(20))
     forms = [
+        "shots[2]",
         "{'type': 'image', 'image': shots[2]}",
+        "{'type': 'image', 'base64': text(shots[2])}",
         f"[{{'type': 'image', 'image': {str(file)!r}}}]",
         "[{'role': 'user', 'content': [{'type': 'image_url', 'image_url': 'data:,' + text(shots[2])}]}]",
         "{'content': [{'type': 'image', 'data': text(shots[2]), 'mimeType': 'image/png'}], 'isError': False}",

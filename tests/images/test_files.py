@@ -51,6 +51,7 @@ def test_every_colour_mode_gives_what_a_viewer_shows():
         (save(grey16), (100, 100, 100)),
         (save(grey16, transparency=100 * 257), (255, 255, 255)),
         (save(new("F", 0.4), "TIFF"), (102, 102, 102)),
+        (save(new("I", 100), "TIFF"), (100, 100, 100)),
         (save(new("1", 1)), (255, 255, 255)),
         (save(new("CMYK", (255, 0, 0, 0)), "JPEG"), (0, 255, 255)),
         (save(new("RGB", "red"), icc_profile=swapped), (0, 0, 255)),

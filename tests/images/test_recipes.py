@@ -8,9 +8,9 @@ import torch
 
 from padless.batch import Batch
 from padless.run import build_run
-from tests.images.lab import VisionLab, encoded_images, stock_eval_loss
+from tests.images.lab import IMAGES, VisionLab, encoded_images, stock_eval_loss
 from tests.recipes.in_process import load_bundled
-from tests.recipes.lab import lines
+from tests.recipes.lab import lines, write_rows
 from tests.recipes.test_run_state import train_on
 from tests.tiny_vision import StockModel
 
@@ -68,6 +68,21 @@ def test_a_teacher_with_other_tokens_for_an_image_is_refused(tmp_path):
     lab = VisionLab(tmp_path, "idefics3")
     edit_processor(lab.teacher, do_image_splitting=False)
     assert "other tokens than the student's" in lab.run("distill", tmp_path / "run", fails=True).stderr
+
+
+def test_a_run_that_reads_on_trains_on_a_late_image_if_its_first_rows_have_the_column(tmp_path, monkeypatch):
+    monkeypatch.setattr("padless.data.load.SMALL_BYTES", 0)
+    monkeypatch.setattr("padless.data.loader.MIN_EXAMPLES", 8)
+    lab, row = VisionLab(tmp_path, "qwen3_vl"), {"prompt": "Which?", "completion": "red"}
+    settings = "sampler=sequential", "train.max_steps=1", "data.eval_path=null"
+    arguments = lab.command("sft", tmp_path / "run", *settings)[2:]
+    write_rows(lab.rows, [row | {"image": None}] * 20 + [row | {"image": "0.png"}])
+    with build_run(*load_bundled("sft").configure(arguments)) as run:
+        assert not run.job.has_images
+        logprobs = run.policy.score(Batch.of_examples([run.dataset[20]]))
+    stock = StockModel(lab.model)
+    expected = stock.logprobs([IMAGES[0], "Which?"], stock.processor.tokenizer.encode("red<|end|>"))
+    torch.testing.assert_close(logprobs.flatten(), expected.detach(), atol=1e-3, rtol=0)
 
 
 def test_training_the_tower_needs_one(lab, tmp_path):

@@ -431,7 +431,11 @@ def prompt_with_images(example: Example) -> str | Messages:
     """Return `example.prompt`, with the images of the row's image columns where the model is shown them."""
     if not (example.dialogue and has_marker(messages := example.dialogue["prompt"])):
         return example.prompt
-    return messages[-1]["content"] if len(messages) == 1 and isinstance(example.prompt, str) else messages
+    is_text = isinstance(example.prompt, str)
+    has_own_system = any(isinstance(turn, dict) and turn["role"] == "system" for turn in example.prompt[:1])
+    if messages[0]["role"] == "system" and not has_own_system:  # a row without images does not show it either
+        messages = messages[1:]
+    return messages[0]["content"] if is_text and len(messages) == 1 else messages
 
 
 def _add_opening(messages: Messages, opening: str, continues: bool) -> Messages:

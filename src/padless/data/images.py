@@ -19,7 +19,7 @@ from padless.chat.loss_mask import TextSpans
 from padless.chat.messages import IMAGE_NAMES, Dialogue, check_unmarked
 from padless.config import DataConfig
 from padless.data.arrow import read_hub_file
-from padless.data.columns import IMAGE_TAG, ColumnMap
+from padless.data.columns import IMAGE_TAG, ColumnMap, find_template_columns
 from padless.data.examples import short_digest
 from padless.data.rows import Row, RowError, RowNumber
 from padless.data.unused_columns import IMAGE_SUFFIX
@@ -27,48 +27,62 @@ from padless.errors import UserError
 from padless.images.decode import check_image, measure_image, read_image_file
 from padless.images.identity import MARKER_START, SLOT, digest_image, image_key, marked_keys, marker
 from padless.images.processor import TextOnlyModel
-from padless.images.sources import ImageSource, ImageURL, fetch_image, find_source, is_empty_part
+from padless.images.sources import ImageSource, ImageURL, fetch_image, find_source, is_empty_part, is_set
 from padless.images.table import KEY_COLLISION, ImageTableWriter, StoredImage
 
 THREADS = min(os.cpu_count() or 1, 8)  # that check images. Each may hold one decoded image
 
 
 class RowImages:
-    """Stores the images of one dataset's rows in `table`, and checks in other threads that they decode."""
+    """Stores the images of one dataset's rows in `table`, and checks in other threads that they decode.
+
+    Attributes:
+        keys: The keys of the current row's images.
+        depends_on_model: Whether another model, with the same tokenizer, might read the rows differently.
+    """
 
     def __init__(self, data: DataConfig, images: ChatImages, table: ImageTableWriter) -> None:
         self._data, self._images, self._table = data, images, table
-        self._ignores_images = not set(IMAGE_NAMES).isdisjoint(map(normalise_name, data.ignore_columns))
+        self._ignored = set(IMAGE_NAMES).intersection(map(normalise_name, data.ignore_columns))
+        names = {normalise_name(data.columns.images)} if data.columns.images else set(IMAGE_NAMES)
+        self._in_template = names & find_template_columns(data)
         self._read_keys: dict[str, int] = {}  # by path or URL
         self._pool = ThreadPoolExecutor(THREADS)  # starts no thread until it has work
         self._checks: deque[tuple[RowNumber, ImageSource, Future[None]]] = deque()
         self._number: RowNumber = 0
         self._folder = Path()
-        self._has_column = self._has_slots = False
-        self.keys: set[int] = set()  # of the current row's images
+        self._column: list[str] | None = None  # the markers in the row's image column, if it has that column
+        self._has_slots = self.depends_on_model = False
+        self.keys: set[int] = set()
 
     def start_row(self, number: RowNumber, folder: Path) -> None:
         """Begin a row, whose relative paths start from `folder`."""
         self._number, self._folder = number, folder
-        self._has_column = self._has_slots = False
+        self._column, self._has_slots = None, False
         self.keys.clear()
 
     def mark(self, part: Any) -> str:
         """Return the text that stands for a message's image part."""
-        if self._ignores_images and not self._has_column:
-            return ""
+        column = self._column or []
         if not is_empty_part(part):
-            return self._mark_image(part)
+            return "" if "images" in self._ignored and not column else self._mark_image(part)
+        if self._ignored and not column:
+            return ""
+        if part.get("index") in range(len(column)):  # its image's position in the column
+            return column[int(part["index"])]
         self._has_slots = True
         return SLOT
 
     def read_column(self, row: Row, columns: ColumnMap) -> list[str]:
         """Return the markers of the images in the row's image column, and put them in the row for rewards."""
+        if self._in_template and self._data.strict_columns:
+            self._check_template(row)
         if not (keys := [columns[name] for name in IMAGE_NAMES if name in columns]):
             return []
+        self._column = []
         filled = {key: values for key in keys if (values := _list_cell(row[key]))}
         # Without strict columns, a column that the model has no use for is not an error.
-        if not filled or not (self._data.strict_columns or self._images.are_supported):
+        if not filled or not (self._data.strict_columns or self._model_sees_images()):
             return []
         if len(filled) > 1:
             raise UserError(
@@ -76,9 +90,8 @@ class RowImages:
                 f"{self._data.key('columns.images')}."
             )
         ((key, values),) = filled.items()
-        self._has_column = True
         try:
-            markers = [self._mark_image(value, key) for value in values]
+            markers = self._column = [self._mark_image(value, key) for value in values]
         except UserError as error:
             if not self._images.are_supported or any(map(_looks_like_image, values)):
                 raise
@@ -91,6 +104,10 @@ class RowImages:
     def place(self, dialogue: Dialogue, markers: list[str], history: Messages) -> None:
         """Put the column's images into the finished dialogue, whose prompt starts with `history`."""
         if not (self._has_slots or self.keys):
+            if self._column is not None and self._data.strict_columns:  # the row's cell is empty
+                count = _count(dialogue.prompt + (dialogue.replies or [[]])[0], IMAGE_TAG)
+                if count and self._model_sees_images():
+                    raise self._count_error(IMAGE_TAG, count, 0)
             return
         conversations = [dialogue.prompt + reply for reply in dialogue.replies or [[]]]
         has_slots = any(SLOT in message["content"] for messages in conversations for message in messages)
@@ -136,6 +153,20 @@ class RowImages:
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
 
+    def _model_sees_images(self) -> bool:
+        self.depends_on_model = True
+        return self._images.are_supported
+
+    def _check_template(self, row: Row) -> None:
+        """Raise if `data.prompt_template` would show a model that sees images only their paths or bytes."""
+        for key, cell in row.items():
+            is_named = normalise_name(key) in self._in_template
+            if is_named and any(map(_looks_like_image, _list_cell(cell))) and self._model_sees_images():
+                raise UserError(
+                    f"{self._data.key('prompt_template')} has {{{key}}}, which would put that column in the "
+                    f"prompt as text. To show the image, write {IMAGE_TAG} instead."
+                )
+
     def _fill_places(self, dialogue: Dialogue, place: str, markers: list[str], history: Messages) -> None:
         for reply in dialogue.replies or [[]]:
             if (count := _count(dialogue.prompt + reply, place)) != len(markers):
@@ -151,7 +182,12 @@ class RowImages:
     def _count_error(self, place: str, num_places: int, num_images: int) -> UserError:
         noun = f"{IMAGE_TAG} tag(s)" if place == IMAGE_TAG else "image part(s) with no image of their own"
         message = f"The messages have {num_places} {noun}, but the row has {num_images} image(s)."
-        if not num_images:
+        if not num_places:
+            message += " Its image parts stand for other images, or for only some of them."
+        elif not num_images and self._column is not None:
+            if place == IMAGE_TAG:
+                message += f" If the tag is meant as text, set {self._data.key('strict_columns')}=false."
+        elif not num_images:
             message += (
                 f" Name the images' column in {self._data.key('columns.images')}, or train on the text alone "
                 f"with {format_ignore_override(self._data, 'images')}."
@@ -159,6 +195,7 @@ class RowImages:
         return UserError(message)
 
     def _mark_image(self, value: Any, column: str = "images") -> str:
+        self.depends_on_model = True
         try:
             self._images.require_support()
         except TextOnlyModel as error:
@@ -205,7 +242,7 @@ def _list_cell(cell: Any) -> list[Any]:
     if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
         cell = cell if (parsed := parse_literal(cell)) is None else parsed
     values = cell if isinstance(cell, list) else [cell]
-    return [value for value in values if not is_null(value) and value not in ("", {})]
+    return [value for value in values if is_set(value) and not is_null(value)]
 
 
 def _looks_like_image(value: Any) -> bool:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from padless.batch import Kind
 from padless.chat.fields import normalise_name
-from padless.chat.messages import one_turn
+from padless.chat.messages import IMAGE_NAMES, one_turn
 from padless.chat.tokenizer import ChatTokenizer
 from padless.config import DataConfig, validate
 from padless.config.data import BUILT_IN_TASKS, as_list, reads_key
@@ -156,6 +156,8 @@ def _load_examples(
     built_with = examples.metadata["image_settings"]
     if built_with and (wanted := describe_image_settings(source, data, chat)) != built_with:
         examples = Examples(folder := get_or_build([settings, wanted], name, build))
+    if examples.has_images:
+        chat.images.require_support()  # a run that reads on may have started without images
     if examples.image_table:
         chat.images.store.attach(folder, examples.image_table)
     return examples
@@ -258,6 +260,12 @@ class DataMix:
     def has_images(self) -> bool:
         """Whether any training or held-out example that has been read has an image."""
         return any(examples.has_images for examples in (*self.sources.values(), *self.sets.values()))
+
+    @property
+    def may_have_images(self) -> bool:
+        """Whether there are images, or a dataset that has been read only in part has a column for them."""
+        columns = (self.sources[name].metadata["columns"] for name in self.limits if name in self.sources)
+        return self.has_images or any(names.keys() & IMAGE_NAMES for names in columns)
 
 
 def load_mix(

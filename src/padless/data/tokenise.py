@@ -77,7 +77,8 @@ def share_lost(num_rows: int, dropped: Mapping[str, int]) -> float:
 
 def describe_image_settings(source: RowSource, data: DataConfig, chat: ChatTokenizer) -> list[Any]:
     """Return what decides which images a dataset's rows stand for, and how many tokens each takes."""
-    return [chat.images.processor.digest, data.fetch_images, *map(str, source.folders.values())]
+    digest = chat.images.processor.digest if chat.images.are_supported else None
+    return [digest, data.fetch_images, *map(str, source.folders.values())]
 
 
 class ExampleBuilder:
@@ -155,7 +156,7 @@ class ExampleBuilder:
             num_images=len(self._table),
             image_kwargs=self.data.image_kwargs,
             image_settings=describe_image_settings(source, self.data, self.chat)
-            if len(self._table)
+            if self._images.depends_on_model
             else None,
             is_corpus=self._num_documents == self._num_rows,
             kind=self.kind,

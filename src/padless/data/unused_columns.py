@@ -139,6 +139,8 @@ class UnusedColumnChecker:
     def _advise_on(self, medium: str, key: str, columns: ColumnMap) -> str:
         if medium != "images":
             return f", and {_ONLY_IMAGES}."
+        if _is_for_one_side(normalise_name(key)):
+            return " for one side of a pair, but chosen and rejected must reply to the same prompt."
         if "text" in columns and self._mapper.kind != "prompts":
             return (
                 f", which plain text cannot have. To train on {columns['text']} as the reply to an image, "
@@ -212,7 +214,13 @@ def _needs_media(name: str, value: Any, dialogue: list[Messages], is_plain_text:
 def _names_origin(name: str, value: Any) -> bool:
     """Return whether a column beside a row's images, such as `image_path`, only says where they came from."""
     is_reference = name in MEDIA_NAMES or name.endswith(("path", "paths", "name", "url", "file", "id"))
-    return is_reference and not any(map(_is_media_file, _get_cell_contents(value)))
+    holds_file = any(map(_is_media_file, _get_cell_contents(value)))
+    return is_reference and not (holds_file or _is_for_one_side(name))
+
+
+def _is_for_one_side(name: str) -> bool:
+    """Return whether a column is for a pair's rejected side alone, as ms-swift's `rejected_images` is."""
+    return "rejected" in name.split("_")
 
 
 def _name_medium(name: str, value: Any) -> str:

@@ -5,8 +5,8 @@ from typing import Any
 
 from padless.batch import Example
 from padless.chat.held_images import CannotSeeImages, HeldImages, mark_and_hold
-from padless.chat.images import ChatImages, has_marker, to_parts
-from padless.chat.transcript import restore_dialogue
+from padless.chat.images import ChatImages, to_parts
+from padless.chat.transcript import prompt_with_images
 from padless.envs.results import InvalidResult, MarkImage
 from padless.errors import UserError
 from padless.images.identity import is_marked
@@ -27,7 +27,7 @@ def collect_images(images: ChatImages) -> tuple[HeldImages, MarkImage]:
             noun = "audio" if "audio" in part.kind else "a video"
             raise InvalidResult(f"returned {noun}, but padless shows a model only text and images.")
         # An MCP result may come from another machine, so only transformers' form may name a local file.
-        folder = Path() if "image" in part.fields else None
+        folder = Path() if "image" in part.fields and "data" not in part.fields else None
         try:
             return mark_and_hold(images, held, part.fields, folder)
         except CannotSeeImages as error:
@@ -51,8 +51,9 @@ def to_openai_prompt(example: Example, store: ImageStore, with_columns: bool) ->
         return to_parts(content, to_part) if is_marked(content) else content
 
     prompt = example.prompt
-    if with_columns and has_marker(messages := restore_dialogue(example).prompt):
-        prompt = messages[-1]["content"] if isinstance(prompt, str) else messages
+    if with_columns:
+        shown = prompt_with_images(example)
+        prompt = shown[-1]["content"] if isinstance(prompt, str) and isinstance(shown, list) else shown
     if isinstance(prompt, str):
         return convert(prompt)
     return [message | {"content": convert(message["content"])} for message in prompt]

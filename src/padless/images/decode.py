@@ -141,8 +141,11 @@ def _to_eight_bits(image: Image.Image) -> Image.Image:
     """Scale 16-bit and floating-point greys, which Pillow's `convert` would clip to white or black."""
     if not image.mode.startswith(("I", "F")):
         return image
-    values = np.asarray(image)
-    white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
+    values = np.nan_to_num(image)
+    if image.mode == "F":
+        white = 1 if values.max() <= 1 else 255
+    else:  # 32 bits are what `Image.fromarray` makes of ordinary integers, which are mostly 8-bit values
+        white = 255 if image.mode == "I" and values.max() <= 255 else 65535
     grey = Image.fromarray(
         (values.astype(np.float32).clip(0, white) * (255 / white)).round().astype(np.uint8)
     )

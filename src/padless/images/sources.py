@@ -1,12 +1,14 @@
 """The forms in which users give an image: content parts, paths, URLs, bytes, base64 and PIL images."""
 
 import base64
+import mimetypes
 import os
 import re
+import string
 import time
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 from PIL import Image
 
@@ -20,7 +22,7 @@ _SOURCE_FIELDS = ("bytes", "base64", "data", "image", "image_url", "source", "pa
 _BASE64_FIELDS = ("bytes", "base64", "data")
 # The fields that say nothing of which pixels the model sees.
 _OTHER_FIELDS = (
-    *("type", "text", "index", "detail", "mimeType", "mime_type", "media_type", "format"),
+    *("type", "index", "detail", "mimeType", "mime_type", "media_type", "format"),
     *("annotations", "cache_control", "meta", "_meta"),
 )
 _BASE64_STARTS = ("iVBORw0KGgo", "/9j/", "R0lGOD", "UklGR")  # of PNG, JPEG, GIF and WebP files
@@ -50,15 +52,14 @@ def is_image(value: Any) -> bool:
 
 
 def list_unknown_fields(part: dict[str, Any]) -> list[str]:
-    return [
-        key for key, value in part.items() if key not in _SOURCE_FIELDS + _OTHER_FIELDS and _is_set(value)
-    ]
+    """Return the fields of an image part that have a value, and that padless would ignore."""
+    return [key for key, value in part.items() if key not in _SOURCE_FIELDS + _OTHER_FIELDS and is_set(value)]
 
 
 def is_empty_part(part: Any) -> bool:
     """Return whether an image part only marks a place, as TRL's `{"type": "image"}` does."""
     return is_image_part(part) and not (
-        any(_is_set(part.get(key)) for key in _SOURCE_FIELDS) or list_unknown_fields(part)
+        any(is_set(part.get(key)) for key in _SOURCE_FIELDS) or list_unknown_fields(part)
     )
 
 
@@ -73,7 +74,7 @@ def find_source(value: Any, folder: Path | None) -> ImageSource:
                 f"An image has the field {str(unknown[0])[:40]!r}, which padless does not read. Give the "
                 "image as `path`, `url` or `base64`, and settings such as max_pixels in data.image_kwargs."
             )
-        field = next((key for key in _SOURCE_FIELDS if _is_set(value.get(key))), None)
+        field = next((key for key in _SOURCE_FIELDS if is_set(value.get(key))), None)
         if not field:
             raise UserError("An image part holds no image. Give it a `path`, a `url` or `base64`.")
         # base64 has no dots. `padless.train` replaces bytes by the path of a file.
@@ -87,7 +88,7 @@ def find_source(value: Any, folder: Path | None) -> ImageSource:
     if not isinstance(value, str | os.PathLike):
         kind = type(value).__name__
         raise UserError(f"An image must be a path, a URL, a file's bytes or a PIL image, not of type {kind}.")
-    text = str(value)
+    text = str(value).strip()
     if text.startswith(("data:", *_BASE64_STARTS)):
         return _decode_base64(text)
     scheme = match[1].lower() if (match := _SCHEME.match(text)) else None
@@ -97,7 +98,7 @@ def find_source(value: Any, folder: Path | None) -> ImageSource:
         raise UserError("An image cannot be a local file here. Give it as a data URL, in base64.")
     if scheme not in (None, "file"):
         raise UserError(f"padless does not fetch {scheme}:// URLs. Download the image, and give its path.")
-    return (folder / os.path.expanduser(unquote(text[len("file://") :]) if scheme else text)).absolute()  # noqa: PTH111  (pathlib's raises for a name such as ~a.png)
+    return _find_file(unquote(text[len("file://") :]) if scheme else text, folder)
 
 
 def fetch_image(url: ImageURL, is_allowed: bool) -> bytes:
@@ -113,7 +114,8 @@ def fetch_image(url: ImageURL, is_allowed: bool) -> bytes:
     try:
         if urlsplit(url).password:
             raise ValueError("a password in a URL is not supported")
-        with urlopen(Request(url, headers={"User-Agent": "padless"}), timeout=FETCH_SECONDS) as reply:
+        request = Request(quote(url, string.punctuation), headers={"User-Agent": "padless"})  # as browsers do
+        with urlopen(request, timeout=FETCH_SECONDS) as reply:
             check_file_size(getattr(reply, "length", None) or 0)
             while block := reply.read1(2**20):
                 data += block
@@ -125,9 +127,23 @@ def fetch_image(url: ImageURL, is_allowed: bool) -> bytes:
     return bytes(data)
 
 
-def _is_set(value: Any) -> bool:
-    """Return whether a field has a value. Tables fill a field that only other rows have with null or ""."""
-    return value is not None and not (isinstance(value, str | bytes) and not value)
+def is_set(value: Any) -> bool:
+    """Return whether a field or a cell has a value. A table fills in null, "" or an object of those."""
+    if isinstance(value, dict):
+        return any(map(is_set, value.values()))
+    return bool(value) and not value.isspace() if isinstance(value, str | bytes) else value is not None
+
+
+def _find_file(name: str, folder: Path) -> Path:
+    """Return a file's absolute path. Backslashes separate folders, unless a file has them in its name."""
+    medium = (mimetypes.guess_type(name)[0] or "").partition("/")[0]
+    if medium in ("audio", "video"):
+        raise UserError(f"{name[:300]} is {medium}, and padless trains only on text and images.")
+    # pathlib's own methods raise for a name such as ~a.png, or for one that is too long.
+    path = (folder / os.path.expanduser(name)).absolute()  # noqa: PTH111
+    if "\\" in name and not os.path.exists(path):  # noqa: PTH110
+        return _find_file(name.replace("\\", "/"), folder)
+    return path
 
 
 def _decode_base64(text: str) -> bytes:

@@ -91,9 +91,9 @@ class Job:
 
     @property
     def may_see_images(self) -> bool:
-        """Whether the data has images, or the run has an environment of the user's, which may show some."""
+        """Whether the data may have images, or the run has a user's environment, which may show some."""
         envs = (source.env for source in self.data_sources.values())
-        return self.has_images or any(env.active and not env.built_in for env in envs)
+        return self.data.may_have_images or any(env.active and not env.built_in for env in envs)
 
     @property
     def trains_vision(self) -> bool:

@@ -50,7 +50,12 @@ def find_image_run(job: "Job", source: ModelConfig, chat: ChatTokenizer) -> "Ima
     if not getattr(job.model_config, "vision_config", None):
         return None
     if not job.may_see_images:
-        job.chat.images.refusal = "the run's data has none, so the start-up check did not cover them"
+        job.chat.images.refusal = (
+            "the rows that it read at the start have none, so the start-up check did not cover images. Give "
+            "the first row an `images` column, which may be empty"
+            if job.data.limits
+            else "the run's data has none, so the start-up check did not cover them"
+        )
         return None
     from padless.model.vision.self_check import ImageRun
 

@@ -117,7 +117,7 @@ def pack_media(result: Any) -> Any:
 
 
 def _to_media_part(value: Any) -> MediaPart | None:
-    if _is_pil_image(value):
+    if _is_pil_image(value) or _is_image_file(value):
         value = {"type": "image", "image": value}
     elif hasattr(type(value), "to_image_content"):  # FastMCP's `Image`
         value = value.to_image_content().model_dump(by_alias=True)
@@ -125,7 +125,8 @@ def _to_media_part(value: Any) -> MediaPart | None:
         return None
     fields = value.keys() - {"type", "detail", "cache_control"}
     is_mcp = "data" in fields and fields & {"mimeType", "mime_type"}
-    if not (is_mcp or fields in ({kind}, {"image_url"}, {"source"}) or (kind == "image" and kind in fields)):
+    has_only_source = fields in ({kind}, {"image_url"}, {"source"}, {"base64"})
+    if not (is_mcp or has_only_source or (kind == "image" and kind in fields)):
         return None  # a record such as a search result, which only happens to have such a `type`
     return MediaPart(str(kind), _to_plain(value) if "image" in kind else {})
 
@@ -151,6 +152,10 @@ def _count_bytes(value: Any) -> int:
     if isinstance(value, dict):
         return sum(map(_count_bytes, value.values()))
     return len(value) if isinstance(value, str | bytes) else 0
+
+
+def _is_image_file(value: Any) -> bool:
+    return isinstance(value, bytes) and value.startswith((b"\x89PNG\r\n", b"\xff\xd8\xff"))  # or JPEG
 
 
 def _is_pil_image(value: Any) -> bool:
