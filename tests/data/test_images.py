@@ -103,7 +103,7 @@ def test_a_warm_cache_finds_the_images_of_every_kind_of_data(see, vision_folder,
 
 def test_a_part_with_an_index_gets_that_image_of_the_column(see, vision_chat):
     prompt = [user(PLACE | {"index": 1}, ASK, PLACE | {"index": 0})]
-    (example,) = see([{"prompt": prompt, "images": ["cat.png", "dog.png"]}], "prompts").train
+    (example,) = see([{"prompt": prompt, "images": "['cat.png' 'dog.png']"}], "prompts").train
     assert files_of(vision_chat, example.sequences[0]) == [DOG, CAT]
 
 
@@ -168,6 +168,11 @@ def test_rows_are_duplicates_only_if_their_images_have_the_same_content(see, tmp
     assert sorted([len(mix.train), len(mix.eval)]) == [1, 2]
 
 
+def test_an_answer_has_a_tag_for_an_image(see):
+    reply = REPLY | {"content": [{"type": "image", "path": "cat.png"}, ASK]}
+    assert see([{"messages": [user(ASK), reply]}], "prompts").train[0].row["answer"] == "<image>Who?"
+
+
 def test_a_reward_gets_images_in_place_of_markers(see, vision_chat):
     (example,) = see([{"prompt": [user(ASK, PLACE)], "images": ["dog.png"]}], "prompts").train
     prompt, row = vision_chat.images.unmark([example.prompt, example.row], vision_chat.images.store.read)
@@ -202,6 +207,8 @@ def test_a_reward_gets_images_in_place_of_markers(see, vision_chat):
             {"prompt": [user(ASK), {"role": "tool", "content": [{"type": "audio", "data": "UklG"}]}]},
             "holds audio",
         ),
+        ({"image": str({"bytes": CAT, "path": None})}, "Save the data as Parquet"),
+        ({"prompt": "Who is <img>cat.png</img>?"}, "<img>cat.png</img>, but the row has no image"),
         ({"image": "cat.mp4"}, "cat.mp4 is video"),
         ({"prompt": "Is <image> a cat?", "image": None}, r"1 <image> tag.*0 image"),
         ({"prompt": [user(PLACE | {"text": "Who?"})], "image": "cat.png"}, "field 'text'"),

@@ -27,6 +27,7 @@ from padless.chat.messages import IMAGE_NAMES, UnusableRow, to_messages
 from padless.config import DataConfig
 from padless.data.rows import MAX_COLUMNS, Row
 from padless.errors import UserError
+from padless.images.identity import IMAGE_TAG
 from padless.images.sources import is_image_part
 
 ColumnMap = dict[str, str]  # from a standard column to the row's key
@@ -54,7 +55,6 @@ NO_COMPLETE_REPLY = "of samples with no whole reply"
 # Columns that identify a row from an RL run's `samples.jsonl`, and those that a multi-turn row adds.
 _SAMPLE_KEYS = frozenset({"step", "index", "truncated", "reward"})
 _EPISODE_KEYS = frozenset({"messages", "turns", "end", "tool_calls", "tool_errors"})
-IMAGE_TAG = "<image>"  # an image's place in the data of verl, LlamaFactory and ms-swift, whatever the model
 PROMPT_DIGEST = "prompt_digest"  # the column that identifies a row of `padless generate`
 # The sets of columns that each kind of training data can be read from, in order of preference.
 _PAIRS = (("prompt", "chosen", "rejected"), ("messages", "chosen", "rejected"), ("chosen", "rejected"))

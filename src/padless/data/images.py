@@ -5,6 +5,7 @@ messages have `{"type": "image"}` parts, or else `<image>` tags, or else before 
 """
 
 import os
+import re
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -19,18 +20,28 @@ from padless.chat.loss_mask import TextSpans
 from padless.chat.messages import IMAGE_NAMES, Dialogue, check_unmarked
 from padless.config import DataConfig
 from padless.data.arrow import read_hub_file
-from padless.data.columns import IMAGE_TAG, ColumnMap, find_template_columns
+from padless.data.columns import ColumnMap, find_template_columns
 from padless.data.examples import short_digest
 from padless.data.rows import Row, RowError, RowNumber
 from padless.data.unused_columns import IMAGE_SUFFIX
 from padless.errors import UserError
 from padless.images.decode import check_image, measure_image, read_image_file
-from padless.images.identity import MARKER_START, SLOT, digest_image, image_key, marked_keys, marker
+from padless.images.identity import (
+    IMAGE_TAG,
+    MARKER_START,
+    SLOT,
+    digest_image,
+    image_key,
+    marked_keys,
+    marker,
+)
 from padless.images.processor import TextOnlyModel
 from padless.images.sources import ImageSource, ImageURL, fetch_image, find_source, is_empty_part, is_set
 from padless.images.table import KEY_COLLISION, ImageTableWriter, StoredImage
 
 THREADS = min(os.cpu_count() or 1, 8)  # that check images. Each may hold one decoded image
+_NUMPY_GAP = re.compile(r"(?<=')\s+(?=')")  # NumPy prints no commas, and Python would join the strings
+_PRINTED_BYTES = re.compile(r"""[\[\s]*(?:\{'bytes': )?b['"]""")
 
 
 class RowImages:
@@ -201,6 +212,8 @@ class RowImages:
         except TextOnlyModel as error:
             ignore = format_ignore_override(self._data, column)
             raise UserError(f"{error} To train on the text alone, set {ignore}.") from error
+        if isinstance(value, str) and _PRINTED_BYTES.match(value):
+            raise UserError("An image's bytes are written as Python prints them. Save the data as Parquet.")
         source = (self._data.source == "hub" and read_hub_file(value)) or find_source(value, self._folder)
         if isinstance(source, bytes):
             key = self._store(source)
@@ -240,7 +253,7 @@ def _naming(source: ImageSource) -> Iterator[None]:
 def _list_cell(cell: Any) -> list[Any]:
     """Return the images in a cell. A CSV file has a list as text."""
     if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
-        cell = cell if (parsed := parse_literal(cell)) is None else parsed
+        cell = cell if (parsed := parse_literal(_NUMPY_GAP.sub(",", cell))) is None else parsed
     values = cell if isinstance(cell, list) else [cell]
     return [value for value in values if is_set(value) and not is_null(value)]
 

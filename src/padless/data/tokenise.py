@@ -23,6 +23,7 @@ from padless.data.generated import GeneratedRowReader, is_generated
 from padless.data.images import THREADS, RowImages
 from padless.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, NumberedRows, Row, RowError, RowNumber, RowSource
 from padless.errors import UserError
+from padless.images.identity import with_tags
 from padless.images.table import ImageTableWriter
 
 CHUNK_CHARACTERS = 200_000  # the amount of text that is tokenised in one batch
@@ -392,7 +393,7 @@ class RecordBuilder:
         elif "completion" in columns and not isinstance(row[columns["completion"]], list | dict):
             values["answer"] = row[columns["completion"]]
         elif dialogue.replies and dialogue.replies[0]:
-            values["answer"] = dialogue.replies[0][-1]["content"]
+            values["answer"] = with_tags(dialogue.replies[0][-1]["content"])
         if values.get("answer") in (None, ""):
             self._num_unanswered += 1
         return values

@@ -10,9 +10,10 @@ from typing import Any, Literal
 from padless.batch import Messages
 from padless.chat.fields import format_ignore_override, is_null, normalise_name, parse_flag
 from padless.chat.messages import MEDIA_NAMES
-from padless.data.columns import IMAGE_TAG, LABEL_NAMES, USUAL_NAMES, ColumnMap, ColumnMapper
+from padless.data.columns import LABEL_NAMES, USUAL_NAMES, ColumnMap, ColumnMapper
 from padless.data.rows import MAX_COLUMNS, Row
 from padless.errors import UserError
+from padless.images.identity import IMAGE_TAG
 
 # A column holds context if the last word of its name is one of these, as in `sql_context`.
 _CONTEXT_SUFFIXES = frozenset(
@@ -49,6 +50,7 @@ _MEDIA_TAG = re.compile(
 _PLACEHOLDER = re.compile(
     rf"^({_MEDIA_TAG.pattern})(?! [a-z])|[?.!] ?({_MEDIA_TAG.pattern}) *$", re.MULTILINE
 )
+_INLINE_PATH = re.compile(rf"<img>[^<>\n]{{1,300}}{IMAGE_SUFFIX.pattern}</img>")  # the first Qwen-VL's form
 
 
 class UnusedColumnChecker:
@@ -248,7 +250,11 @@ def _find_media_placeholder(messages: Messages) -> str | None:
     """
     for message in messages:
         text = message["content"]
-        if message["role"] == "user" and "<" in text and (match := _PLACEHOLDER.search(text)):
+        if message["role"] != "user" or "<" not in text:
+            continue
+        if match := _INLINE_PATH.search(text):
+            return match[0]
+        if match := _PLACEHOLDER.search(text):
             tag = match[1] or match[2]
             if f"</{tag[1:]}" not in text and text.count("```", 0, match.start()) % 2 == 0:
                 return tag

@@ -141,7 +141,7 @@ def _to_eight_bits(image: Image.Image) -> Image.Image:
     """Scale 16-bit and floating-point greys, which Pillow's `convert` would clip to white or black."""
     if not image.mode.startswith(("I", "F")):
         return image
-    values = np.nan_to_num(image)
+    values = np.nan_to_num(np.asarray(image))
     if image.mode == "F":
         white = 1 if values.max() <= 1 else 255
     else:  # 32 bits are what `Image.fromarray` makes of ordinary integers, which are mostly 8-bit values

@@ -25,6 +25,7 @@ MAX_IMAGE_TOKENS = 2**INDEX_BITS
 MARKER_START, MARKER_END = "\ufdd0", "\ufdd1"
 MARKER = re.compile(f"{MARKER_START}([0-9a-f]{{12}}){MARKER_END}")
 SLOT = f"{MARKER_START}image{MARKER_END}"  # the place of an image that the row's image column is to fill
+IMAGE_TAG = "<image>"  # an image's place in a user's text, as in verl and LlamaFactory, whatever the model
 
 
 def digest_image(data: bytes) -> bytes:
@@ -37,9 +38,14 @@ def image_key(digest: bytes) -> int:
     return int.from_bytes(digest) % 2**KEY_BITS
 
 
+def format_key(key: int) -> str:
+    """Return a key as text, as markers and logs have it."""
+    return f"{key:012x}"
+
+
 def marker(key: int) -> str:
     """Return the text that stands for an image inside a message's content."""
-    return f"{MARKER_START}{key:012x}{MARKER_END}"
+    return f"{MARKER_START}{format_key(key)}{MARKER_END}"
 
 
 def is_marked(text: str) -> bool:
@@ -50,6 +56,11 @@ def is_marked(text: str) -> bool:
 def marked_keys(text: str) -> list[int]:
     """Return the key of each image in a text, in order."""
     return [int(key, 16) for key in MARKER.findall(text)]
+
+
+def with_tags(text: str) -> str:
+    """Return a text with `<image>` in place of each image, for where only a string will do."""
+    return MARKER.sub(IMAGE_TAG, text)
 
 
 def without_markers(value: Any) -> Any:

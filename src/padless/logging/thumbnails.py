@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from padless.chat.images import to_parts
-from padless.images.identity import MARKER_START, marked_keys
+from padless.images.identity import MARKER_START, format_key, marked_keys
 from padless.images.store import ImageStore
 from padless.logging.files import EVAL_SAMPLES, SAMPLES, log_write_errors
 
@@ -31,7 +31,7 @@ def describe_images(samples: list[Sample], store: ImageStore) -> list[Sample]:
 
     def describe(key: int) -> dict[str, Any]:
         width, height = store[key].size
-        return {"type": "image", "id": f"{key:012x}", "width": width, "height": height}
+        return {"type": "image", "id": format_key(key), "width": width, "height": height}
 
     def convert(value: Any) -> Any:
         if isinstance(value, list):
@@ -56,7 +56,7 @@ def describe_images(samples: list[Sample], store: ImageStore) -> list[Sample]:
         new = [key for key in dict.fromkeys(keys_by_sample[index]) if key not in made]
         new = new[: min(MAX_PER_BATCH // NUM_EPISODES_SHOWN, MAX_PER_BATCH - len(made))]
         if new:
-            described[index]["thumbnails"] = {f"{key:012x}": _make_thumbnail(store, key) for key in new}
+            described[index]["thumbnails"] = {format_key(key): _make_thumbnail(store, key) for key in new}
             made.update(new)
     return described
 

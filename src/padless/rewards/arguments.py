@@ -11,7 +11,7 @@ from padless.chat.transcript import prompt_with_images
 from padless.config import RewardConfig
 from padless.envs.run_context import RunContext
 from padless.errors import UserError
-from padless.images.identity import MARKER, has_images, to_placeholders
+from padless.images.identity import has_images, to_placeholders, with_tags
 from padless.worker.protocol import CallArguments, InstanceHandle, Parameters
 
 LOGGER_ARGUMENTS = ("log_extra", "log_metric")  # sent as None; the worker fills in the functions
@@ -20,7 +20,6 @@ COMPLETION_ARGUMENTS = ("completion", "completions", "completion_ids", "truncate
 BUILT_IN_ARGUMENTS = ("prompt", "prompts", *COMPLETION_ARGUMENTS, *PER_CALL_ARGUMENTS)
 INSTANCE_ARGUMENTS = ("environment", "environments")
 VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
-IMAGE_TAG = "<image>"  # stands for an image in a prompt that is a string, as in verl
 
 _ANSWER_WORDS = "answer|truth|gt|gold|label|target|ref|reference|expected"
 _COMPLETION_WORDS = (
@@ -118,7 +117,7 @@ class ArgumentBuilder:
         example, convert = completion.example, self.context.with_image_handles
         # As in TRL, a prompt's messages have the images of the row's column too, and a string has none.
         prompt = example.prompt
-        prompt = MARKER.sub(IMAGE_TAG, prompt) if isinstance(prompt, str) else prompt_with_images(example)
+        prompt = with_tags(prompt) if isinstance(prompt, str) else prompt_with_images(example)
         example = replace(example, prompt=convert(prompt), row=convert(example.row))
         return replace(completion, example=example, messages=convert(completion.messages))
 
