@@ -7,7 +7,9 @@ import pytest
 import torch
 
 from padless.batch import Batch
+from padless.errors import UserError
 from padless.run import build_run
+from padless.run.job import prepare_job
 from tests.images.lab import IMAGES, VisionLab, encoded_images, stock_eval_loss
 from tests.recipes.in_process import load_bundled
 from tests.recipes.lab import lines, write_rows
@@ -15,6 +17,14 @@ from tests.recipes.test_run_state import train_on
 from tests.tiny_vision import StockModel
 
 TRAIN_VISION = "model.train_vision=true", "optimizer.lr=1e-2"
+IMAGE_PART = {"type": "image", "path": "0.png"}
+TEXT_ENVIRONMENT = """
+class Environment:
+    def reset(self): ...
+
+    def step(self, reply):
+        return "", 0, True
+"""
 
 
 def edit_processor(folder, **changes):
@@ -83,6 +93,32 @@ def test_a_run_that_reads_on_trains_on_a_late_image_if_its_first_rows_have_the_c
     stock = StockModel(lab.model)
     expected = stock.logprobs([IMAGES[0], "Which?"], stock.processor.tokenizer.encode("red<|end|>"))
     torch.testing.assert_close(logprobs.flatten(), expected.detach(), atol=1e-3, rtol=0)
+
+
+def test_images_read_after_the_start_up_check_are_refused_even_from_the_token_cache(tmp_path, monkeypatch):
+    """Without the check, Qwen would get the positions of text for them."""
+    monkeypatch.setattr("padless.data.load.SMALL_BYTES", 0)
+    monkeypatch.setattr("padless.data.loader.MIN_EXAMPLES", 8)
+    lab, row = VisionLab(tmp_path, "qwen3_vl"), {"prompt": "Which?", "completion": "red"}
+    write_rows(lab.rows, [row] * 40 + [row | {"prompt": [{"role": "user", "content": [IMAGE_PART]}]}])
+    settings = "sampler=sequential", "data.eval_path=null"
+
+    def configure(*overrides):
+        return load_bundled("sft").configure(lab.command("sft", tmp_path / "run", *settings, *overrides)[2:])
+
+    cfg, spec, *_ = configure("train.max_steps=null", "train.epochs=1")
+    assert prepare_job(cfg, spec).has_images, "which also fills the cache"
+    with pytest.raises(UserError, match="did not cover images"), build_run(*configure()) as run:
+        run.policy.score(Batch.of_examples(run.dataset[-1:]))
+
+
+def test_a_tower_that_is_to_be_trained_on_an_environment_without_images_gets_one_warning(tmp_path):
+    lab, env = VisionLab(tmp_path, "idefics3"), tmp_path / "env.py"
+    write_rows(lab.rows, [{"prompt": "Which?"}])
+    env.write_text(TEXT_ENVIRONMENT)
+    settings = "env=text", f"env.path={env}", "train.batch_size=1", "eval.max_examples=0"
+    output = lab.run("grpo", tmp_path / "run", *TRAIN_VISION, *settings).stdout
+    assert output.count("had no images") == 1
 
 
 def test_training_the_tower_needs_one(lab, tmp_path):

@@ -5,12 +5,15 @@
 
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
+import pytest
 import torch
 
 from padless.batch import Batch
 from padless.config import OptimizerConfig
+from padless.errors import UserError
 from padless.layout.inputs import Layout
 from padless.learner import Learner
 from padless.losses import sft_loss, token_weights
@@ -83,6 +86,16 @@ def check_two_ranks(case, sharded):
     assert assert_exact(case, *trained, 999, rows=[0, 2]) == 2
     assert assert_exact(case, *trained, 999, rows=[0, 4]) == 2, "one rank has no image"
     assert assert_exact(case, *trained, 999, rows=[4]) == 0
+
+    # One rank fails to decode the only image: first for its features, and then for their gradient.
+    learner, batch = trained[0], Batch.of([case.batch.sequences[row]] for row in (0, 4))
+    for has_features in (False, True):
+        learner.image_features.begin_step()
+        if has_features:
+            learner.score(batch)
+        broken = mock.patch.object(case.chat.images.store, "open", side_effect=UserError("it has changed"))
+        with broken, pytest.raises(UserError, match="it has changed"):
+            learner.update(batch, sft_loss, weights=token_weights(batch.loss_mask))
 
 
 if __name__ == "__main__":

@@ -142,11 +142,11 @@ class Scorer(nn.Module):
 
         `positions` are indices into the flattened `input_ids`.
         """
-        hidden = self._run(self.model.base_model, kwargs).last_hidden_state
+        hidden = self.run_model(self.model.base_model, kwargs).last_hidden_state
         return hidden.flatten(0, 1).index_select(0, positions)
 
-    def _run(self, model: nn.Module, kwargs: dict[str, Any]) -> Any:
-        """Call `model(**kwargs)`.
+    def run_model(self, model: nn.Module, kwargs: dict[str, Any]) -> Any:
+        """Call `model(**kwargs)`, which is the whole model or its backbone, with any images in `kwargs`.
 
         A compiled model that is being trained runs in grad mode even for inference, to reuse its training
         graphs.
@@ -192,7 +192,8 @@ class Policy(Scorer):
             linear = self.model.get_output_embeddings()
             hidden = self.hidden_states(kwargs, positions).to(linear.weight.dtype)  # Mamba's are fp32
             return linear(hidden), self.head
-        return self._run(self.model, kwargs).logits.flatten(0, 1).index_select(0, positions), FusedHead()
+        logits = self.run_model(self.model, kwargs).logits
+        return logits.flatten(0, 1).index_select(0, positions), FusedHead()
 
     def reduce_logits(self, kwargs: dict[str, Any], inputs: ModelInputs, logits_fn: LogitsFn) -> Tensor:
         """Return one fp32 value, such as a log-prob, for each of `inputs.logit_positions`.

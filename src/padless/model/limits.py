@@ -107,6 +107,11 @@ def has_unknown_recurrence(config: Any) -> bool:
     return bool(unknown_layer_types(config) & STATEFUL) or not hasattr(config, "num_attention_heads")
 
 
+def has_vision(config: Any) -> bool:
+    """Return whether the model is a vision-language model."""
+    return bool(getattr(config, "vision_config", None))
+
+
 def bidirectional_layers(config: Any) -> Literal["all", "windowed"] | None:
     """Return in which layers an image's tokens also attend to its later tokens, or None if in none.
 

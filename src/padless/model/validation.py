@@ -12,7 +12,7 @@ from safetensors import safe_open
 from padless.chat.tokenizer import find_new_tokens
 from padless.config import ModelConfig, RunConfig
 from padless.errors import UserError
-from padless.model.limits import why_not_in_4_bits, why_not_trainable
+from padless.model.limits import has_vision, why_not_in_4_bits, why_not_trainable
 from padless.model.loading import is_stored_quantized
 from padless.model.lora.nf4 import stored_nf4_config
 from padless.model.source import (
@@ -33,7 +33,7 @@ def validate_model_settings(cfg: RunConfig, model_config: Any) -> None:
     name, stored_in_nf4 = cfg.model.name_or_path, stored_nf4_config(model_config)
     if reason := why_not_trainable(model_config):
         raise UserError(f"padless cannot train {name}, a {model_config.model_type} model: {reason}.")
-    if cfg.model.train_vision and not getattr(model_config, "vision_config", None):
+    if cfg.model.train_vision and not has_vision(model_config):
         raise UserError(f"model.train_vision=true needs a vision-language model, and {name} is text-only.")
     if (stored_in_nf4 or cfg.model.quantize) and not (cfg.lora.rank or cfg.eval_only):
         cause = f"{name} has its" if stored_in_nf4 else "model.quantize=nf4 holds the"

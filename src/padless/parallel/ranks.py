@@ -117,6 +117,20 @@ class Ranks:
             transfer.wait()
         return incoming
 
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """Raise on all ranks a `UserError` that the block raises on any, so that they can save a checkpoint.
+
+        The block must have no collective of its own.
+        """
+        try:
+            yield
+        except UserError as error:
+            self.gather(str(error))
+            raise
+        if messages := list(filter(None, self.gather(None))):
+            raise UserError(messages[0])
+
     def share(self, items: list[T]) -> list[T]:
         """Return this rank's part of a list that all ranks have: every `size`-th item."""
         return items[self.rank :: self.size]

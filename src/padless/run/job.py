@@ -31,7 +31,7 @@ from padless.layout.plan import Planner
 from padless.model.classifier import build_meta_classifier, is_classifier
 from padless.model.compile import is_worth_compiling
 from padless.model.identity import ModelIdentity
-from padless.model.limits import bidirectional_layers, context_length, why_not_packable
+from padless.model.limits import bidirectional_layers, context_length, has_vision, why_not_packable
 from padless.model.loading import build_meta_model, load_config
 from padless.model.memory_estimate import MemoryEstimate
 from padless.model.routers import RouterSpec
@@ -91,9 +91,10 @@ class Job:
 
     @property
     def may_see_images(self) -> bool:
-        """Whether the data may have images, or the run has a user's environment, which may show some."""
+        """Whether the model has vision, and its data or an environment of the user's may show it images."""
         envs = (source.env for source in self.data_sources.values())
-        return self.data.may_have_images or any(env.active and not env.built_in for env in envs)
+        has_own_env = any(env.active and not env.built_in for env in envs)
+        return has_vision(self.model_config) and (self.data.may_have_images or has_own_env)
 
     @property
     def trains_vision(self) -> bool:
@@ -269,7 +270,7 @@ class Job:
                 f"{mismatch}. Use a teacher from the student's model family, or train on text that the "
                 "teacher wrote with sft.py."
             )
-        if self.has_images and not getattr(config, "vision_config", None):
+        if self.has_images and not has_vision(config):
             raise UserError(f"The data has images, which the text-only teacher {name} cannot see.")
         context = context_length(config)
         if context and context < self.longest_sequence:

@@ -85,7 +85,7 @@ class Models:
         self._trains = not self.cfg.eval_only
         self._learners: list[Learner] = []  # all that share the policy's planner
         self._asked_for = RecipeModels(job)
-        self.towers = Towers(job, ranks, dtype, self._explain_out_of_memory)
+        self.towers = Towers(job, ranks, dtype, self._explain_out_of_memory, say)
 
         # Load the policy, and check the fast kernels on it before LoRA, casting and sharding change it.
         policy = Policy(self._load(self.cfg.model), None, job.temperature)
@@ -199,10 +199,8 @@ class Models:
             across_passes=paths.splits_sequences,
             whole_images=bool(bidirectional_layers(model.config)),
         )
-        weights, features = (
-            self._parallelize(module, is_teacher=True),
-            self.towers.frozen(source, chat.images),
-        )
+        weights = self._parallelize(module, is_teacher=True)
+        features = self.towers.frozen(source, chat.images)
         teacher = Learner(weights, planner, paths.layout, image_features=features)
         self.teachers.append((source.name_or_path, teacher))
         return self._compile(teacher, "teacher")

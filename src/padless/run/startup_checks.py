@@ -17,6 +17,7 @@ from padless.errors import UserError
 from padless.layout.inputs import Layout
 from padless.model.blocks import run_in_fp32
 from padless.model.heads import Policy
+from padless.model.limits import has_vision
 from padless.model.select_kernels import (
     IMAGES,
     FastPathChecks,
@@ -46,11 +47,14 @@ class FastPaths:
 
 
 def find_image_run(job: "Job", source: ModelConfig, chat: ChatTokenizer) -> "ImageRun | None":
-    """Return what the start-up check of images needs for the model at `source`, or None if it needs none."""
-    if not getattr(job.model_config, "vision_config", None):
+    """Return what the start-up check of images needs for the model at `source`, or None if it needs none.
+
+    A run that skips the check refuses images from then on.
+    """
+    if not has_vision(job.model_config):
         return None
     if not job.may_see_images:
-        job.chat.images.refusal = (
+        chat.images.refusal = (
             "the rows that it read at the start have none, so the start-up check did not cover images. Give "
             "the first row an `images` column, which may be empty"
             if job.data.limits

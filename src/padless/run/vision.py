@@ -34,9 +34,11 @@ class Towers:
         ranks: Ranks,
         dtype: torch.dtype,
         while_loading: Callable[[], AbstractContextManager[None]],
+        say: Callable[[str], None],
     ) -> None:
         self._job, self._ranks, self._dtype, self._while_loading = job, ranks, dtype, while_loading
         self._all: list[ImageFeatures] = []  # the policy's first
+        self._say, self._has_updated = say, False
 
     @cached_property
     def starting(self) -> ImageFeatures:
@@ -86,8 +88,9 @@ class Towers:
         encoded = sum(features.num_encoded for features in self._all)
         for features in self._all:
             features.end_step()
-        if not getattr(self._job.model_config, "vision_config", None):
+        if not self._job.may_see_images:
             return {}
+        self._warn_if_untrained(step)
         counts, are_loaded = zip(*self._ranks.gather((encoded, any(x.is_loaded for x in self._all))))
         metrics: dict[str, float] = {
             "padding/images": step.padding.images,
@@ -95,6 +98,18 @@ class Towers:
         }
         return metrics if any(are_loaded) else {}
 
+    def _warn_if_untrained(self, step: Step) -> None:
+        """Warn if the tower is to be trained, but neither the data nor the first update has an image."""
+        if self._has_updated or not step.padding.real:
+            return
+        self._has_updated = True
+        if self._job.trains_vision and not (self._job.has_images or step.padding.images):
+            self._say(
+                f"Step {step.number} had no images, so model.train_vision=true did not train the vision "
+                "tower. It learns only in steps that have some."
+            )
+
     def _share_of_images(self, examples: Iterable[Example]) -> list[int]:
+        """Return the keys of the examples' images that this rank decodes ahead."""
         keys = (key for example in examples for seq in example.sequences for key in image_keys(seq.tokens))
         return self._ranks.share(list(dict.fromkeys(keys)))

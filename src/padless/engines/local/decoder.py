@@ -128,7 +128,8 @@ class PlainDecoder:
         """Run the model, and return the fp32 `[rows, vocabulary]` logits after each row's last token."""
         if not self._padded and kwargs["attention_mask"] is self._mask:
             kwargs["attention_mask"] = None
-        output = self.policy._run(self.policy.model, kwargs | self._last_only | {"use_cache": self._cached})
+        kwargs |= self._last_only | {"use_cache": self._cached}
+        output = self.policy.run_model(self.policy.model, kwargs)
         # Models name their cache argument differently, so pass it back under the name that the output used.
         self._cache = {name: value for name, value in output.items() if isinstance(value, transformers.Cache)}
         return output.logits[:, -1].float()

@@ -235,10 +235,8 @@ class FastDecoder:
 
         If the last pass is short, it is not run but returned, to be batched with the next decode step.
         """
-        passes, self._chunks = (
-            list(split_into_passes(self._chunks, self._device, bool(self._bidirectional))),
-            [],
-        )
+        passes = list(split_into_passes(self._chunks, self._device, whole_images=bool(self._bidirectional)))
+        self._chunks = []
         for chunks in passes:
             if self.state_cache and not any(chunk.tokens for chunk in chunks):
                 for chunk in chunks:

@@ -18,6 +18,7 @@ from padless.engines.vllm.checks import DEFAULT_MAX_STOP_STRINGS
 from padless.engines.vllm.lora import max_lora_rank, why_no_lora_server
 from padless.engines.vllm.nccl_version import LIBRARY_VARIABLE, find_nccl
 from padless.errors import UserError, first_line
+from padless.model.limits import has_vision
 from padless.model.loading import build_meta_model, compute_dtype, load_config
 from padless.model.memory_estimate import attention_width
 from padless.model.source import adapter_stack, tokenizer_source
@@ -274,7 +275,7 @@ def build_server_command(
     if is_multimodal:  # in its default mode, vLLM refuses a folder too if it lacks the frozen encoders
         env["VLLM_RELOAD_MODE"] = "layerwise"
     # Or vLLM normalises pixels by the processor's config file alone, without its defaults or image_kwargs.
-    flags["--no-mm-device-do-normalize"] = bool(getattr(model_config, "vision_config", None))
+    flags["--no-mm-device-do-normalize"] = has_vision(model_config)
     if nccl and not os.environ.get(LIBRARY_VARIABLE) and (library := find_nccl()) and library.suits_vllm:
         env[LIBRARY_VARIABLE] = library.path
     if not is_loopback(host):

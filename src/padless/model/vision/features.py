@@ -88,7 +88,8 @@ class ImageFeatures:
         owners = assign_owners(wanted, held, decoded)
         own = [key for key, owner in owners.items() if owner == ranks.rank]
         self._in_batch.update(own)
-        self._encode([key for key in own if key not in self._features])
+        with ranks.failing_together():  # an image's file may have changed
+            self._encode([key for key in own if key not in self._features])
         outgoing = [
             {key: self._features[key] for key in keys if owners[key] == ranks.rank} for keys in wanted
         ]
@@ -134,7 +135,8 @@ class ImageFeatures:
         self._pixels.expect(chain(keys, self._next_step))
 
     def _preprocess(self, key: int) -> _Pixels:
-        inputs = self.images.processor.pixel_inputs(self.images.store.open(key))
+        # Rows from the token cache get here without passing the tokenizer, which would refuse them too.
+        inputs = self.images.require_support().pixel_inputs(self.images.store.open(key))
         return _Pixels(key, inputs, self.images.shape(key).num_tokens)
 
     @torch.no_grad()

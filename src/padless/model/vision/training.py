@@ -46,6 +46,7 @@ class TrainedTower(ImageFeatures):
         return features
 
     def backward(self) -> None:
+        """Sum each image's gradient on one rank, and run the tower backward there. All ranks must call it."""
         weights, ranks = self._weights, self._weights.ranks
         owners = assign_owners(ranks.gather(list(self._gradients)))
         if not owners:
@@ -60,11 +61,12 @@ class TrainedTower(ImageFeatures):
 
         parameters = list(self.parameters.values())
         sums = [torch.zeros_like(parameter, dtype=torch.float32) for parameter in parameters]
-        for batch, features in self._run_tower(list(gradients)):
-            gradient = torch.cat([gradients.pop(image.key).to(features) for image in batch])
-            torch._foreach_add_(
-                sums, torch.autograd.grad(features, parameters, gradient, materialize_grads=True)
-            )
+        with ranks.failing_together():
+            for batch, features in self._run_tower(list(gradients)):
+                gradient = torch.cat([gradients.pop(image.key).to(features) for image in batch])
+                torch._foreach_add_(
+                    sums, torch.autograd.grad(features, parameters, gradient, materialize_grads=True)
+                )
         for master in reversed(self.masters.values()):
             master.grad = weights.place_gradient(sums.pop())
 
