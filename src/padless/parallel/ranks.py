@@ -128,7 +128,7 @@ class Ranks:
         except UserError as error:
             self.gather(str(error))
             raise
-        if messages := list(filter(None, self.gather(None))):
+        if messages := [message for message in self.gather("") if message]:
             raise UserError(messages[0])
 
     def share(self, items: list[T]) -> list[T]:
