@@ -6,6 +6,7 @@ The judge knows only `apply_chat_template` and the stored tokens.
 import json
 import re
 from collections import Counter
+from functools import lru_cache
 from itertools import groupby
 from pathlib import Path
 
@@ -62,8 +63,19 @@ CONVERSATIONS = {
 }
 
 
+@lru_cache(1)
+def needs_parts(tokenizer):
+    """Whether this is a vision model's template that shows a message's content only if it is a list."""
+    try:
+        return "Hello?" not in tokenizer.apply_chat_template([user("Hello?")], tokenize=False)
+    except Exception:
+        return True
+
+
 def applied(tokenizer, messages, tools, generate):
     """Render with transformers. Return None if the template rejects both forms of a call's arguments."""
+    if needs_parts(tokenizer):
+        messages = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in messages]
     as_text = CALL | {"function": CALL["function"] | {"arguments": json.dumps(CALL["function"]["arguments"])}}
     for call in (CALL, as_text):
         turns = [turn | {"tool_calls": [call]} if "tool_calls" in turn else turn for turn in messages]
