@@ -63,6 +63,7 @@ def test_step_results_are_converted_or_rejected_with_a_reason(load):
     outcome = say(games, handle, "np.str_('a'), np.float32(0.5), np.True_")
     assert (outcome.messages[0]["content"], outcome.reward, outcome.done) == ("a", 0.5, True)
     assert (type(outcome.reward), type(outcome.done)) == (float, bool)
+    assert say(games, handle, "['a', 'b'], 0, 0").messages == [{"role": "user", "content": "ab"}]
     assert say(games, handle, "None, 1, True").messages == []
     [message] = say(games, handle, "[dict(role='user', content='a', seen={1}, cost=np.nan)], 0, 0").messages
     assert message == {"role": "user", "content": "a", "seen": "{1}", "cost": None}, "as the log can hold it"
@@ -76,7 +77,7 @@ def test_step_results_are_converted_or_rejected_with_a_reason(load):
         "'a', 0, 'no'": "True or False as done",
         "None, 0, False": "text, images or a list of messages",
         "self, 0, False": "text, images or a list of messages as the observation, not <mine.Game",
-        "['a'], 0, False": "a role and text",
+        "[1], 0, False": "a role and text",
         "[{'role': 'assistant', 'content': 'a'}], 0, False": "only the model writes assistant turns",
         "1 / 0": r"failed: ZeroDivisionError: division by zero \(line 8\)",
         "sys.exit('bye')": "failed: SystemExit: bye",

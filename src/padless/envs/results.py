@@ -120,14 +120,13 @@ def _read_content(content: Any, mark: MarkImage) -> str | None:
         text = without_markers(content)
         return OverlongText(text) if isinstance(content, OverlongText) else text
     parts = content if isinstance(content, list) else [content]
-    has_images = any(isinstance(part, MediaPart) for part in parts)
     texts = []
     for part in parts:
         if isinstance(part, MediaPart):
             texts.append(mark(part))
         elif isinstance(content, list) and is_text_block(part):
             texts.append(without_markers(part["text"]))
-        elif has_images and isinstance(part, str):
+        elif isinstance(part, str):
             texts.append(without_markers(part))
         else:
             return None

@@ -239,9 +239,8 @@ def _to_observation(value: Any) -> Any:
     """Put an image, or a list of content parts, into a user message. Return any other value unchanged."""
     parts = value if isinstance(value, list) else [value]
     has_image = any(isinstance(part, MediaPart) for part in parts)
-    if has_image or (value and isinstance(value, list) and all(map(is_text_block, value))):
-        return [{"role": "user", "content": parts}]
-    return value
+    is_text = parts is value and parts and all(isinstance(part, str) or is_text_block(part) for part in parts)
+    return [{"role": "user", "content": parts}] if has_image or is_text else value
 
 
 def _limit_observation(observation: Any, max_characters: float) -> Any:
