@@ -52,7 +52,7 @@ class Agent:
         def call(history: list[int], times: int, length: int = CALL) -> list[int]:
             for _ in range(times):
                 reply, result = draw(length), draw(RESULT)
-                turns.append(Turn(np.array(history, np.int32), draw(self.reasoning, own) + reply))
+                turns.append(Turn(np.array(history, np.int64), draw(self.reasoning, own) + reply))
                 history = history + reply + result
             return history
 

@@ -32,7 +32,7 @@ def document_batch(prompt_length: int, reply_length: int) -> Batch:
     prompts = [random_tokens(prompt_length) for _ in range(GROUPS)]
     return Batch.of(
         [
-            Sequence(np.array(prompt + random_tokens(reply_length), np.int32), prompt_length)
+            Sequence(np.array(prompt + random_tokens(reply_length), np.int64), prompt_length)
             for _ in range(GROUP_SIZE)
         ]
         for prompt in prompts
@@ -48,7 +48,7 @@ def agent_episode(history: list[int]) -> Episode:
     turns = []
     for _ in range(TURNS):
         call = random_tokens(CALL)
-        turns.append(Turn(np.array(history, np.int32), random_tokens(REASONING) + call))
+        turns.append(Turn(np.array(history, np.int64), random_tokens(REASONING) + call))
         history = history + call + random_tokens(RESULT)
     return Episode(merge_turns(turns), np.zeros(TURNS * (REASONING + CALL), np.float32))
 

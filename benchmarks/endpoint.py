@@ -94,7 +94,7 @@ def measure(model: str, episodes: int, case: dict[str, int]) -> list[str]:
     [reply] = chat.encode([random_words(random.Random(0), REPLY_TOKENS - 1) + chat.end_of_turn])
     engine, ranks = InstantEngine(reply, episodes), Ranks()
     cfg = EnvConfig("agent", str(AGENT), timeout=None, concurrency=episodes)
-    prompt = Sequence(np.ones(1, np.int32), ())
+    prompt = Sequence(np.ones(1, np.int64), ())
     examples = [Example(index, (prompt,), "", case) for index in range(episodes)]
     with (
         closing(Endpoint(model, ranks)) as endpoint,

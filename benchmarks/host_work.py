@@ -110,7 +110,7 @@ class StubEnvironments:
                 reply = self.reply()
                 replies.append(range(len(tokens), len(tokens) + len(reply)))
                 tokens += reply
-            sequence = Sequence(np.array(tokens, np.int32), replies[0].start, replies=tuple(replies))
+            sequence = Sequence(np.array(tokens, np.int64), replies[0].start, replies=tuple(replies))
             yield Episode((sequence,), np.full(sequence.response_length, -1, np.float32))
 
 

@@ -350,7 +350,9 @@ def test_a_hybrid_model_continues_from_the_recurrent_state_of_a_reply_that_ended
     monkeypatch.setattr(
         fast_decoder,
         "split_into_passes",
-        lambda prefills, device: split_into_passes(prefilled.extend(prefills) or prefills, device),
+        lambda chunks, device, **options: split_into_passes(
+            prefilled.extend(chunks) or chunks, device, **options
+        ),
     )
     prompts = [list(range(100, 100 + length)) for length in (9, 12, 20)]
     with source.session(Workload(3, 80)):
