@@ -205,7 +205,7 @@ def build_stub_learner(ranks: Any) -> Learner:
     weights: Any = SimpleNamespace(
         ranks=ranks, module=model, loss_scale=1, release=lambda: None, before_backward=lambda is_last: None
     )
-    optimizer = mock.Mock(spec=Optimizer, lr=0.0)
+    optimizer = mock.Mock(spec=Optimizer, lr=0.0, has_stepped=False)
     optimizer.gradient_norm.return_value = 1.0
     planner = RecordingPlanner("shared_prefix", 16384, ranks=RANKS)
     learner = Learner(weights, planner, Layout("shared_prefix"), optimizer)
