@@ -50,3 +50,10 @@ def test_a_placeholder_in_an_earlier_reply_stays_an_ordinary_token(qwen):
 
     spelled, plain = tokenise("<|image_pad|>"), tokenise("a")
     assert spelled[spelled != plain].tolist() == [chat.images.processor.placeholder_id]
+
+
+def test_an_old_transformers_is_named_as_the_reason_for_refusing_images(tmp_path, monkeypatch):
+    chat = load_chat(save_tiny_vision(tmp_path))
+    monkeypatch.setattr("transformers.__version__", "5.17.0")
+    with pytest.raises(UserError, match=r"Images need transformers 5\.27 or later, not 5\.17\.0"):
+        chat.images.require_support()

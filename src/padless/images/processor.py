@@ -8,6 +8,7 @@ from functools import cached_property, lru_cache
 from importlib import import_module
 from typing import Any, NamedTuple
 
+from packaging.version import Version
 from PIL import Image
 
 from padless.config import ModelConfig
@@ -16,6 +17,7 @@ from padless.images.identity import MAX_IMAGE_TOKENS
 from padless.images.resizing import scaled_size
 from padless.model.patches import import_pixtral_processor
 
+MIN_TRANSFORMERS = Version("5.27")
 _FIXED_SETTINGS = {"return_tensors", "data_format", "input_data_format", "device", "return_row_col_info"}
 _SIZE_LIMITS = ("min_pixels", "max_pixels")  # Qwen's, which its image processor turns into a `size`
 # Settings that save most of the processor's work, and change the pixels' values but not their number.
@@ -90,6 +92,17 @@ class ImageProcessor:
         return ImageShape(text, num_tokens, grid)
 
 
+def why_transformers_is_too_old() -> str | None:
+    """Return the advice to upgrade transformers, if it predates the processor interface that is used here."""
+    import transformers
+
+    if Version(transformers.__version__).release >= MIN_TRANSFORMERS.release:
+        return None
+    return (
+        f"Images need transformers {MIN_TRANSFORMERS} or later, not {transformers.__version__}. Upgrade it."
+    )
+
+
 def load_image_processor(
     model: ModelConfig, tokenizer: Any, kwargs: dict[str, Any], config: Any = None
 ) -> ImageProcessor:
@@ -105,6 +118,8 @@ def load_image_processor(
     )
     if not getattr(config, "vision_config", None):
         raise TextOnlyModel(f"{name} is a text-only model, so it cannot be shown images.")
+    if reason := why_transformers_is_too_old():
+        raise UserError(reason)
     try:
         processor_class = _without_video_and_audio(_find_processor_class(config.model_type))
         settings, _ = processor_class.get_processor_dict(name, **options)

@@ -24,6 +24,7 @@ from padless.chat.tokenizer import load_chat_tokenizer
 from padless.config import DataConfig, ModelConfig
 from padless.engines.local.images import PromptImages
 from padless.images.identity import marker
+from padless.images.processor import why_transformers_is_too_old
 from padless.kernels.attention import AttentionLayer, AttentionOptions
 from padless.kernels.kernel_checks import TOLERANCE, check_attention
 from padless.kernels.segment_attention import CPU_FLASH, VARLEN
@@ -38,6 +39,7 @@ from padless.model.vision.self_check import ImageRun, noise_png, processor_input
 from padless.model.vision.tower import load_tower
 from padless.parallel.ranks import Ranks
 from padless.selftest.checks import (
+    CheckSkipped,
     Measurements,
     Section,
     Tensors,
@@ -110,10 +112,17 @@ Prepare = Callable[[], PreparedModel]
 def image_checks(ranks: Ranks, dtype: torch.dtype) -> Section:
     """For each model, yield checks of its start-up, its gradients in each layout, and its generation."""
     yield "attention both ways", partial(_check_attention, ranks.device, dtype)
+    if reason := why_transformers_is_too_old():
+        yield "models", partial(_skip, reason)
+        return
     for name in MODELS:
         with tempfile.TemporaryDirectory() as folder:
             # Built lazily, so that an error in building is reported as the first check's failure.
             yield from _model_checks(name, cache(partial(_Case, name, Path(folder), ranks, dtype)))
+
+
+def _skip(reason: str) -> Measurements:
+    raise CheckSkipped(reason)
 
 
 def _check_attention(device: torch.device, dtype: torch.dtype) -> Measurements:
