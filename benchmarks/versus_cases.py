@@ -6,7 +6,7 @@ import json
 import random
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any
@@ -164,6 +164,16 @@ PADDING_FREE = {
 PAGED_AGENT = CONTINUOUS_BATCHING | {
     "transformers_continuous_batching_config": {"page_size": 32, "num_blocks": 768, "max_batch_tokens": 128}
 }
+GRPO_VISION = Case(
+    "grpo",
+    picture_prompts,
+    2 * BATCH_SCALE,
+    trl_on_cpu=[microbatch(4), microbatch(2), microbatch(8)],
+    trl_on_gpu=[microbatch(32), microbatch(64), microbatch(16)],
+    goal=8,
+    steps=2,
+    has_images=True,
+)
 CASES = {
     "sft": Case(
         "sft",
@@ -254,26 +264,8 @@ CASES = {
         overrides=("microbatch.max_tokens=1024",),
         teacher=TEACHER,
     ),
-    "grpo_vision": Case(
-        "grpo",
-        picture_prompts,
-        2 * BATCH_SCALE,
-        trl_on_cpu=[microbatch(4), microbatch(2), microbatch(8)],
-        trl_on_gpu=[microbatch(32), microbatch(64), microbatch(16)],
-        goal=8,
-        steps=2,
-        has_images=True,
-    ),
-    "grpo_vision_short": Case(
-        "grpo",
-        picture_prompts,
-        2 * BATCH_SCALE,
-        trl_on_cpu=[microbatch(4), microbatch(2), microbatch(8)],
-        trl_on_gpu=[microbatch(32), microbatch(64), microbatch(16)],
-        steps=2,
-        max_new_tokens=8,
-        has_images=True,
-    ),
+    "grpo_vision": GRPO_VISION,
+    "grpo_vision_short": replace(GRPO_VISION, goal=None, max_new_tokens=8),
     "dpo_vision": Case(
         "dpo",
         picture_pairs,

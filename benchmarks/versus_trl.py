@@ -345,12 +345,11 @@ def compare(work: Workload, names: list[str], trl_candidate: Row, case_overrides
             all_seconds |= group_seconds
             runs |= group_runs
     seconds = {name: times[work.warmup_steps :] for name, times in all_seconds.items()}
-    if work.is_agent and len(names) == 2:
-        check_same_episodes(runs["trl"], runs["padless"])
-    if (work.recipe in ("reward_model", "distill") or (work.has_images and not work.generates)) and len(
-        names
-    ) == 2:
-        check_same_tokens(work, runs["trl"], runs["padless"])
+    if len(names) == 2:
+        if work.is_agent:
+            check_same_episodes(runs["trl"], runs["padless"])
+        if work.recipe in ("reward_model", "distill") or (work.has_images and not work.generates):
+            check_same_tokens(work, runs["trl"], runs["padless"])
 
     result: Row = {
         "speedup": None,

@@ -22,9 +22,9 @@ def flash_attention(
 ) -> tuple[Tensor, None]:
     """Call FlashAttention directly. On the meta device, SDPA would write out the attention matrix."""
     states = (tensor.transpose(1, 2) for tensor in (query, key, value))
-    return torch.ops.aten._flash_attention_forward(*states, None, None, PATCHES, PATCHES, 0.0, False, False)[
-        0
-    ], None
+    flash = torch.ops.aten._flash_attention_forward
+    output, *_rest = flash(*states, None, None, PATCHES, PATCHES, 0.0, False, False)
+    return output, None
 
 
 def build_vision_encoder(device: torch.device) -> Callable[[], object]:

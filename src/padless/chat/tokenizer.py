@@ -119,9 +119,10 @@ class ChatTokenizer:
         """Tokenise each text without adding BOS or EOS. A chat turn that repeats is tokenised only once."""
         split_texts = [self.split_turns(text) for text in texts]
         distinct = list(dict.fromkeys(chain.from_iterable(split_texts)))
-        ids = dict(zip(distinct, self._encode_batch(distinct)))
-        ids |= {turn: self.escaper.encode(turn) for turn in filter(has_placeholder, distinct)}
-        ids |= {turn: self.images.encode(turn, self._encode_turn) for turn in distinct if is_marked(turn)}
+        text_only = [turn for turn in distinct if not is_marked(turn)]
+        ids = dict(zip(text_only, self._encode_batch(text_only)))
+        ids |= {turn: self.escaper.encode(turn) for turn in filter(has_placeholder, text_only)}
+        ids |= {turn: self.images.encode(turn, self._encode_turn) for turn in distinct if turn not in ids}
         return [list(chain.from_iterable(map(ids.__getitem__, turns))) for turns in split_texts]
 
     def decode(self, ids: Any) -> str:

@@ -1,5 +1,6 @@
 """Reads an image file into the RGB pixels that a viewer would show, within limits on its size."""
 
+import base64
 import io
 import stat
 from collections.abc import Iterator
@@ -86,6 +87,11 @@ def encode_image(image: Image.Image) -> bytes:
         _check_pixels(image)
         _as_viewed(image).save(file := io.BytesIO(), "PNG", compress_level=1)
     return file.getvalue()
+
+
+def to_data_url(data: bytes, media_type: str) -> str:
+    """Return an image file as a URL such as `data:image/png;base64,...`."""
+    return f"data:{media_type};base64,{base64.b64encode(data).decode()}"
 
 
 @contextmanager

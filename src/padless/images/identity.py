@@ -12,6 +12,7 @@ replace an image's ids fails on the negative numbers, instead of showing the mod
 
 import hashlib
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -106,6 +107,11 @@ def image_runs(tokens: Tokens) -> list[range]:
     """Return each run of consecutive image tokens. An image has several if text separates its tiles."""
     edges = np.flatnonzero(np.diff(tokens < 0, prepend=False, append=False)).tolist()
     return [range(start, stop) for start, stop in zip(edges[::2], edges[1::2])]
+
+
+def is_inside_image(tokens: Tokens | Sequence[int], cut: int) -> bool:
+    """Return whether cutting `tokens` before index `cut` separates two adjacent image tokens."""
+    return 0 < cut < len(tokens) and tokens[cut - 1] < 0 and tokens[cut] < 0
 
 
 def to_placeholders(tokens: Tokens, placeholder_id: int) -> Tokens:

@@ -1,6 +1,5 @@
 """`ImageStore`, which finds an image's file from its key. It never holds pixels."""
 
-import base64
 import threading
 from collections import Counter, deque
 from collections.abc import Iterator
@@ -10,7 +9,14 @@ from pathlib import Path
 from PIL import Image
 
 from padless.errors import UserError
-from padless.images.decode import check_image, decode_image, find_media_type, measure_image, read_image_file
+from padless.images.decode import (
+    check_image,
+    decode_image,
+    find_media_type,
+    measure_image,
+    read_image_file,
+    to_data_url,
+)
 from padless.images.identity import digest_image, image_key
 from padless.images.table import KEY_COLLISION, ImageTable, ImageTableWriter, StoredImage
 
@@ -106,7 +112,7 @@ class ImageStore:
     def data_url(self, key: int) -> str:
         """Return an image's file as a data URL."""
         data = self.read(key)
-        return f"data:{find_media_type(data)};base64,{base64.b64encode(data).decode()}"
+        return to_data_url(data, find_media_type(data))
 
     def _forget_released(self) -> None:
         # Never wait for the lock: the garbage collector may call `release` in the thread that holds it.

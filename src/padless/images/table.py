@@ -49,8 +49,7 @@ class ImageTable:
         index = np.searchsorted(self._keys, key)
         if index == len(self._keys) or self._keys[index] != key:
             return None
-        width, height = self._records["size"][index].tolist()
-        return StoredImage(self._records["digest"][index].tobytes(), (width, height))
+        return _to_image(self._records[index])
 
     def file(self, key: int) -> Path | bytes:
         """Return the path of an image's file, or else that file's content."""
@@ -77,11 +76,7 @@ class ImageTableWriter:
         return len(self._records)
 
     def get(self, key: int) -> StoredImage | None:
-        if key not in self._records:
-            return None
-        (record,) = np.frombuffer(self._records[key], _RECORD)
-        width, height = record["size"].tolist()
-        return StoredImage(record["digest"].tobytes(), (width, height))
+        return _to_image(np.frombuffer(self._records[key], _RECORD)[0]) if key in self._records else None
 
     def add(self, key: int, image: StoredImage, file: Path | bytes) -> None:
         content = os.fsencode(file) if isinstance(file, Path) else file
@@ -125,3 +120,8 @@ def _stamp(path: Path | str) -> list[int]:
     except (OSError, ValueError):
         return []
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
+def _to_image(record: np.void) -> StoredImage:
+    width, height = record["size"].tolist()
+    return StoredImage(record["digest"].tobytes(), (width, height))

@@ -24,7 +24,7 @@ from typing import NamedTuple
 import numpy as np
 
 from padless.batch import Batch
-from padless.images.identity import image_runs
+from padless.images.identity import image_runs, is_inside_image
 from padless.layout.microbatch import (
     FORWARD_COST,
     Microbatch,
@@ -251,7 +251,7 @@ class PrefixPlanner:
     def _uncut_span(self, seq_id: int, cut: int) -> range:
         """Return the image that forbids cutting a sequence before its token `cut`, or an empty span there."""
         tokens = self.batch.sequences[seq_id].tokens
-        if self.limits.whole_images and 0 < cut < len(tokens) and max(tokens[cut - 1 : cut + 1]) < 0:
+        if self.limits.whole_images and is_inside_image(tokens, cut):
             return next(run for run in image_runs(tokens) if cut in run)
         return range(cut, cut)
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 from padless.batch import Batch, Tokens
-from padless.images.identity import has_images, image_runs
+from padless.images.identity import image_runs, is_inside_image
 
 # A shorter common prefix costs less to compute again than to attend to separately.
 MIN_SHARED = 4
@@ -61,7 +61,7 @@ def _common_prefix_length(a: Tokens, b: Tokens) -> int:
     differs = a[:length] != b[:length]
     first = int(differs.argmax())
     shared = first if differs[first] else length
-    if shared and a[shared - 1] < 0 and any(has_images(tokens[shared : shared + 1]) for tokens in (a, b)):
+    if is_inside_image(a, shared) or is_inside_image(b, shared):
         return image_runs(a[:shared])[-1].start
     return shared
 

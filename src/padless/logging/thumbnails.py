@@ -92,7 +92,7 @@ def _find_shown(samples: list[Sample]) -> list[int]:
 
 
 def _make_thumbnail(store: ImageStore, key: int) -> bytes:
-    image = store.open(key).copy()
+    image = store.open(key)
     image.thumbnail((SIZE, SIZE))
     image.save(file := io.BytesIO(), "JPEG", quality=85)
     return file.getvalue()

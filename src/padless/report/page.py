@@ -1,6 +1,5 @@
 """Writes a report on some runs: a table in the terminal, and an HTML page that needs no script or network."""
 
-import base64
 import math
 from dataclasses import dataclass, field
 from importlib.resources import files
@@ -15,6 +14,7 @@ from rich.table import Table
 from padless.chat.call_tree import find_branches
 from padless.chat.readable import ImageLabel, message_parts
 from padless.errors import UserError
+from padless.images.decode import to_data_url
 from padless.logging.thumbnails import find_thumbnail
 from padless.report.comparison import (
     Ranking,
@@ -169,7 +169,7 @@ def _prompt_turns(prompt: Any) -> list[tuple[str, list[tuple[str, str]]]]:
 def _embed_thumbnail(image: ImageLabel, run: LoggedRun) -> str:
     """Return a logged image's thumbnail as a data URL, or "" if the run kept none."""
     file = find_thumbnail(run.folder, image.part)
-    return f"data:image/jpeg;base64,{base64.b64encode(file.read_bytes()).decode()}" if file else ""
+    return to_data_url(file.read_bytes(), "image/jpeg") if file else ""
 
 
 @dataclass(frozen=True)

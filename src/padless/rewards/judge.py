@@ -1,7 +1,6 @@
 """`reward=judge`: has a language model on an OpenAI-compatible server grade each completion."""
 
 import asyncio
-import base64
 import os
 import threading
 from collections.abc import Coroutine
@@ -20,7 +19,7 @@ from padless.chat.readable import as_text
 from padless.config import RewardConfig
 from padless.envs.run_context import RunContext
 from padless.errors import UserError, first_line
-from padless.images.decode import encode_image
+from padless.images.decode import encode_image, to_data_url
 from padless.images.identity import MARKER_START, marked_keys, without_markers
 from padless.parallel.loopback import is_loopback
 from padless.rewards.base import POLL_SECONDS, AnnotatedScore, ScoringAborted, ShouldStop
@@ -225,7 +224,7 @@ class JudgeReward:
 
 
 def _image_part(image: Image.Image) -> dict[str, Any]:
-    url = f"data:image/png;base64,{base64.b64encode(encode_image(image)).decode()}"
+    url = to_data_url(encode_image(image), "image/png")
     return {"type": "image_url", "image_url": {"url": url}}
 
 

@@ -46,7 +46,13 @@ from padless.selftest.checks import (
     compare_with_oracle,
     reference_and_tolerance,
 )
-from padless.selftest.exactness import check_start_up, compare_last_gradients, require_compiled, try_compile
+from padless.selftest.exactness import (
+    Prepare,
+    check_start_up,
+    compare_last_gradients,
+    require_compiled,
+    try_compile,
+)
 from padless.selftest.models import SMALL, PreparedModel, build_requests, random_tokens, run_requests
 from padless.selftest.recipes import END, byte_tokenizer
 
@@ -105,8 +111,6 @@ MODELS: dict[str, tuple[str, dict[str, Any], dict[str, Any]]] = {
     ),
 }
 BELOW_ONE_IMAGE = 100  # a token budget
-
-Prepare = Callable[[], PreparedModel]
 
 
 def image_checks(ranks: Ranks, dtype: torch.dtype) -> Section:

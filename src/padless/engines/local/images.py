@@ -74,11 +74,6 @@ class PromptImages:
         return self._prompt_positions[request]
 
 
-def is_inside_image(ids: Sequence[int], cut: int) -> bool:
-    """Return whether cutting `ids` before index `cut` separates two adjacent image tokens."""
-    return 0 < cut < len(ids) and ids[cut - 1] < 0 and ids[cut] < 0
-
-
 def _prompt_ids(span: TokenSpan) -> Tokens:
     """Return the ids of a span, with 0 for those of the completion, which are never an image's."""
     ids = np.zeros(span.stop - span.start, np.int64)

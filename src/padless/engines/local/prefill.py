@@ -9,9 +9,8 @@ from torch import Tensor
 
 from padless.engines.local.attention_metadata import IntArray
 from padless.engines.local.block_manager import BlockTable, KVCacheBlock
-from padless.engines.local.images import is_inside_image
 from padless.engines.local.kv_cache import LayerKVCache, SlotMapping
-from padless.images.identity import image_runs
+from padless.images.identity import image_runs, is_inside_image
 from padless.kernels.attention import AttentionOptions, Bidirectional
 from padless.kernels.segment_attention import SegmentAttention
 from padless.layout.inputs import upload

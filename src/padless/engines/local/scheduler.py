@@ -5,9 +5,9 @@ from itertools import islice
 
 from padless.engines.interface import Request
 from padless.engines.local.block_manager import BlockManager, BlockTable
-from padless.engines.local.images import is_inside_image
 from padless.engines.local.prefill import PrefillChunk
 from padless.engines.local.recurrent_state import SnapshotKey, StateManager, snapshot_key
+from padless.images.identity import is_inside_image
 
 HEADROOM = 128  # a request starts only if every running request can still grow by this many tokens
 LOOKAHEAD = 64  # waiting requests for which a prefill leaves recurrent-state snapshots

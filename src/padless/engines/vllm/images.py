@@ -7,7 +7,6 @@ real prompt, so its prefill is in the server's prefix cache when they arrive.
 """
 
 import asyncio
-import base64
 import io
 import json
 import shlex
@@ -22,7 +21,7 @@ from padless.batch import Tokens
 from padless.chat.images import ChatImages
 from padless.engines.vllm.client import ImagePrompt, RequestRefused, VllmClient
 from padless.errors import UserError
-from padless.images.decode import encode_image
+from padless.images.decode import encode_image, to_data_url
 from padless.images.identity import image_keys, split_image_ids, to_placeholders
 from padless.layout.microbatch import Positions
 
@@ -122,7 +121,7 @@ class ImageUploader:
         }
         if is_plain and header.format in ("JPEG", "PNG"):
             return store.data_url(key)
-        return f"data:image/png;base64,{base64.b64encode(encode_image(store.open(key))).decode()}"
+        return to_data_url(encode_image(store.open(key)), "image/png")
 
     async def _check_server(self) -> None:
         """Check, before the first upload, that the server caches images and has the run's image settings."""
